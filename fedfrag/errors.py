@@ -1,0 +1,21 @@
+"""The error that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedfragError(Exception):
+    """Something that the user can fix. The message is one line: the thing, the cause, the way out."""
+
+
+def listing(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def suggestion(name: str, known: Iterable[str], plural: str) -> str:
+    """The end of a message about an unknown name: its closest match, and what would do."""
+    by_folded = {choice.casefold(): choice for choice in known}
+    close = get_close_matches(name.casefold(), by_folded, n=1)
+    guess = f'Did you mean "{by_folded[close[0]]}"? ' if close else ""
+    return f"{guess}The {plural} are: {listing(by_folded.values())}."

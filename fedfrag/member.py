@@ -1,0 +1,97 @@
+"""One trained model, and the one file that it travels and rests in."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from fedfrag import rounding
+from fedfrag.errors import FedfragError
+
+FORMAT = 1
+MAX_WEIGHTS = 100_000_000
+
+Arrays = dict[str, NDArray[Any]]
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+
+class Window(NamedTuple):
+    top: NonNegativeInt
+    left: NonNegativeInt
+    height: PositiveInt
+    width: PositiveInt
+
+    def crop(self, images: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return images[..., self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+class Manifest(BaseModel):
+    """All that a member says besides its weights."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    study: str
+    site: Count
+    slot: Count
+    learner: str
+    learner_version: int
+    window: Window
+    recipe: dict[str, bool | int | float | str] = {}
+    class_counts: tuple[Count, ...] | None = None
+    accuracy: float | None = Field(default=None, ge=0, le=1)
+    curve: tuple[float, ...] | None = None
+
+
+class _Header(Manifest):
+    format: Literal[1]
+    rounded: dict[str, Annotated[tuple[PositiveInt, ...], Field(min_length=2)]]  # their shapes, by name
+
+
+@dataclass(frozen=True)
+class Member:
+    manifest: Manifest
+    arrays: Arrays
+
+    def to_bytes(self, step: float) -> bytes:
+        """The member's file. Matrices are rounded by `step` (see `rounding.pack`); 0 keeps them exact."""
+        tensors, shapes = {}, {}
+        for name, array in self.arrays.items():
+            if step and array.ndim > 1 and array.dtype == np.float32:
+                tensors[name], shapes[name] = np.frombuffer(rounding.pack(array, step), np.uint8), array.shape
+            else:
+                tensors[name] = np.ascontiguousarray(array)
+        header = self.manifest.model_dump(exclude_none=True) | {"format": FORMAT, "rounded": shapes}
+        # One key, because safetensors writes several in random order.
+        canonical = json.dumps(header, sort_keys=True, separators=(",", ":"))
+        return safetensors.numpy.save(tensors, {"fedfrag": canonical})
+
+    @classmethod
+    def from_bytes(cls, file: bytes) -> Self:
+        try:
+            arrays: Arrays = safetensors.numpy.load(file)
+            # safetensors gives metadata only for a file on disk.
+            length = int.from_bytes(file[:8], "little")
+            header = _Header.model_validate_json(json.loads(file[8 : 8 + length])["__metadata__"]["fedfrag"])
+            if sum(map(math.prod, header.rounded.values())) > MAX_WEIGHTS:
+                raise ValueError(f"it declares more than {MAX_WEIGHTS:,} weights")
+            for name, shape in header.rounded.items():
+                arrays[name] = rounding.unpack(arrays[name].tobytes(), shape)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise FedfragError(
+                f"The member's manifest is wrong at {'.'.join(map(str, problem['loc']))}: {problem['msg']}. "
+                "If a newer fedfrag wrote it, upgrade."
+            ) from None
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise FedfragError(f"This is not a whole member file ({error}). Send it again.") from error
+        return cls(Manifest(**header.model_dump(exclude={"format", "rounded"})), arrays)
+
+
+def member_id(file: bytes) -> str:
+    return hashlib.sha256(file).hexdigest()[:16]

@@ -1,0 +1,132 @@
+"""What all sites agree on, and its TOML file."""
+
+import hashlib
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from fedfrag.errors import FedfragError, suggestion
+
+MAX_SIDE = 1024
+MAX_CLASSES = 1000
+FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: (v, v) if isinstance(v, int) else v)]
+Names = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v),
+    Field(min_length=1, max_length=MAX_CLASSES),
+]
+Epochs = Annotated[int, Field(ge=1, le=10_000)]
+Shift = Annotated[int, Field(ge=0, le=MAX_SIDE)]
+Slots = Annotated[int, Field(ge=1, le=100)]
+
+
+class Settings(BaseModel):
+    """What a study file may set. A setting left as None is chosen to suit the data."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    format: Literal[1] = 1
+    classes: Names | None = None
+    image_size: Size | None = None
+    channels: Literal[1, 3] | None = None
+    resize: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    window: str = "0.82-0.86"
+    members_per_site: Slots | None = None
+    learners: Names = ("cnn",)
+    normalization: Literal["batch", "group"] = "batch"
+    epochs: Epochs | None = None
+    batch_size: int = Field(default=64, ge=2, le=4096)
+    learning_rate: float = Field(default=0.15, gt=0, le=10)
+    flip: bool | None = None
+    shift: Shift | None = None
+    rounding: float = Field(default=0.3, ge=0, le=2)
+    held_out: float = Field(default=0.05, ge=0, le=0.5)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if classes and (len(classes) < 2 or len({name.casefold() for name in classes}) < len(classes)):
+            raise ValueError("there must be at least two, all different")
+        return classes
+
+    @classmethod
+    def checked(cls, values: dict[str, Any], source: str) -> Self:
+        """Build from `values`, or name all that is wrong with them and the `source` they came from."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems: dict[str, str] = {}
+            for problem in error.errors():
+                key = str(problem["loc"][0])
+                if problem["type"] == "extra_forbidden":
+                    text = f'"{key}" is not a setting. {suggestion(key, cls.model_fields, "settings")}'
+                elif key in values:
+                    text = f"{key} = {values[key]!r} is wrong: {problem['msg'].removeprefix('Value error, ')}."
+                else:
+                    text = f"{key} is missing; add it."
+                problems.setdefault(key, text)
+            raise FedfragError(f"{source}: {' '.join(problems.values())}") from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise FedfragError(f"{path} can't be read ({error.strerror}). Name a TOML study file.") from error
+        except UnicodeDecodeError as error:
+            raise FedfragError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        except tomllib.TOMLDecodeError as error:
+            raise FedfragError(
+                f'{path} is not valid TOML: {error}. Lines look like epochs = 10 or window = "18-22".'
+            ) from error
+        return cls.checked(values, str(path))
+
+    def with_options(self, **options: object) -> Self:
+        """A copy in which each option that is not None replaces the setting of its name."""
+        given = {key: value for key, value in options.items() if value is not None}
+        return self.checked(self.model_dump(exclude_none=True) | given, "Options")
+
+
+class Study(Settings):
+    """Settings with nothing left open."""
+
+    classes: Names
+    image_size: Size
+    channels: Literal[1, 3]
+    members_per_site: Slots
+    epochs: Epochs
+    flip: bool
+    shift: Shift
+
+    @classmethod
+    def suiting(cls, settings: Settings, classes: tuple[str, ...], shape: tuple[int, ...], sites: int) -> Self:
+        """Complete `settings` for images of `shape` (channels, height, width) spread over `sites`."""
+        # Colour images are taken for photographs, which overfit without mirroring and more epochs.
+        colour = shape[0] == 3
+        chosen = {
+            "classes": classes,
+            "channels": shape[0],
+            "image_size": shape[1:],
+            "members_per_site": min(5, -(-8 // sites)),  # enough for a window in every corner
+            "epochs": 20 if colour else 10,
+            "flip": colour,
+            "shift": min(shape[1:]) // 16,
+        }
+        return cls.checked(chosen | settings.model_dump(exclude_none=True), "The data set")
+
+    @property
+    def hash(self) -> str:
+        """Covers only what makes members compatible, so that a new recipe orphans none."""
+        fixed = json.dumps([self.classes, self.image_size, self.channels, self.resize])
+        return hashlib.sha256(fixed.encode()).hexdigest()[:16]
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump())

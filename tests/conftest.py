@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+import fedfrag
+from fedfrag.data.reading import read_dataset
+from fedfrag.study import Study
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return read_dataset("sample", fedfrag.Settings())
+
+
+@pytest.fixture(scope="session")
+def train(sample):
+    return sample.images[~sample.is_test]
+
+
+@pytest.fixture(scope="session")
+def test(sample):
+    return sample.images[sample.is_test]
+
+
+@pytest.fixture(scope="session")
+def study(sample):
+    return Study.suiting(fedfrag.Settings(epochs=3), sample.classes, (1, 28, 28), sites=20)
+
+
+@pytest.fixture(scope="session")
+def save_npz(tmp_path_factory, sample):
+    def save(train, test):
+        path = tmp_path_factory.mktemp("data") / "clothes.npz"
+        parts = {
+            "x_train": train.pixels,
+            "y_train": train.labels,
+            "x_test": test.pixels,
+            "y_test": test.labels,
+        }
+        np.savez(path, classes=sample.classes, **parts)
+        return path
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def small(save_npz, train, test):
+    """2,000 training and 500 test images of Fashion-MNIST."""
+    return save_npz(train[np.arange(2000)], test[np.arange(500)])
+
+
+@pytest.fixture(scope="session")
+def simulated(small, tmp_path_factory):
+    out = tmp_path_factory.mktemp("studies") / "skewed"
+    return fedfrag.simulate(small, clients=8, split="dirichlet:0.2", epochs=6, workers=2, device="cpu", out=out)
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory, train):
+    """Forty PNG files each of trousers, sandals and bags, two for each owner."""
+    root = tmp_path_factory.mktemp("folders") / "wardrobe"
+    for label, name in {1: "trouser", 5: "sandal", 8: "bag"}.items():
+        (root / name).mkdir(parents=True)
+        for number, image in enumerate(train.pixels[train.labels == label][:40]):
+            Image.fromarray(image[0]).save(root / name / f"{label}{number // 2:02}_{'ab'[number % 2]}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def command():
+    def run(*arguments, **options):
+        line = [sys.executable, "-m", "fedfrag", *map(str, arguments)]
+        return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
+
+    return run
