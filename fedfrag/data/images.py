@@ -1,0 +1,92 @@
+"""The values that every reader gives."""
+
+import hashlib
+import math
+import tempfile
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfrag.errors import FedfragError, suggestion
+
+Pixels = NDArray[np.uint8]  # (images, channels, height, width)
+Indexes = NDArray[np.intp]
+
+_MAPPED_ABOVE = 2**29
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Pixels
+    labels: Indexes
+    groups: Indexes | None = None  # equal numbers mark images that must stay together
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: NDArray[Any]) -> Self:
+        return type(self)(self.pixels[rows], self.labels[rows], None if self.groups is None else self.groups[rows])
+
+    def digests(self) -> NDArray[np.uint64]:
+        """A number for each image that only its copies share."""
+        return np.frombuffer(b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in self.pixels), "<u8")
+
+    def distinct_counts(self, classes: int) -> Indexes:
+        """Images by class, counting copies once: ten copies of an image hide it no better than one."""
+        return np.bincount(self.labels[np.unique(self.digests(), return_index=True)[1]], minlength=classes)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    classes: tuple[str, ...]
+    images: Images
+    is_test: NDArray[np.bool_]
+    numbered: bool = False  # the labels were bare numbers, so a study may put names to them
+    notes: tuple[str, ...] = ()
+
+    def fingerprint(self) -> str:
+        """Equal for the same images, labels and parts, wherever they lie."""
+        digest = hashlib.sha256()
+        for array in (self.images.pixels, self.images.labels.astype("<i8"), self.is_test):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:16]
+
+    def under(self, classes: Sequence[str]) -> Self:
+        """The same data, labelled by a study's `classes`. Names are matched, so a missing class shifts none."""
+        places = {_plain(name): place for place, name in enumerate(classes)}
+        if self.numbered and not any(name.isdecimal() for name in classes):
+            places = {str(place): place for place in range(len(classes))}
+        for name in self.classes:
+            if _plain(name) not in places:
+                raise FedfragError(
+                    f'"{name}" in {self.name} is not a class of this study. ' + suggestion(name, classes, "classes")
+                )
+        labels = np.array([places[_plain(name)] for name in self.classes])[self.images.labels]
+        return replace(self, classes=tuple(classes), images=replace(self.images, labels=labels))
+
+
+def allocate(shape: tuple[int, ...]) -> Pixels:
+    """Room for pixels: in memory, or in a nameless file when large."""
+    if math.prod(shape) <= _MAPPED_ABOVE:
+        return np.empty(shape, np.uint8)
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.uint8, "w+", shape=shape)
+
+
+def number_classes(labels: NDArray[Any]) -> tuple[tuple[str, ...], Indexes]:
+    """Class names in a fixed order, and each label's place among them. Letter case makes no new class."""
+    values, places = np.unique(labels, return_inverse=True)
+    written = [unicodedata.normalize("NFC", str(value)).strip() for value in values]
+    spelling = {_plain(name): name for name in written}
+    keys = sorted(spelling, key=lambda key: (0, int(key), key) if key.isdecimal() else (1, 0, key))
+    order = {key: place for place, key in enumerate(keys)}
+    return tuple(spelling[key] for key in keys), np.array([order[_plain(name)] for name in written])[places]
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()

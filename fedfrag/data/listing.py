@@ -1,0 +1,36 @@
+"""What a reader finds at a path, before any image is decoded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfrag.data.decoding import Files
+from fedfrag.data.images import Pixels
+
+Part = Literal["train", "validation", "test"]
+
+PARTS: dict[str, Part] = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+    "t10k": "test",
+}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One entry an image in each field."""
+
+    sources: Files | Pixels
+    labels: NDArray[Any]  # names or numbers
+    parts: NDArray[np.str_]  # each a `Part`
+    names: Sequence[str] = ()  # file names, where images have them
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,98 @@
+"""From a name or path to a `Dataset`."""
+
+import hashlib
+import re
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from fedfrag.data import arrays, folders, named, tables
+from fedfrag.data.decoding import decode
+from fedfrag.data.images import Dataset, Images, Indexes, number_classes
+from fedfrag.data.listing import Listing
+from fedfrag.errors import FedfragError, listing, suggestion
+from fedfrag.study import Settings
+
+
+def read_dataset(source: str | Path, settings: Settings, group: str | None = None) -> Dataset:
+    """Read and resize all images. `group` is a column, or a pattern for the file names."""
+    # A path that exists wins over a name, so that nothing is downloaded in place of the user's own data.
+    path = Path(source).expanduser()
+    names = None
+    if source in named.NAMES and (source == named.SAMPLE or not path.exists()):
+        name = str(source)
+        found, names = named.read_named(name)
+    else:
+        name, found = path.absolute().name, _read_path(path)
+    classes, labels = number_classes(found.labels)
+    groups = None if group is None else _groups(found, group, name)
+    images = Images(decode(found.sources, settings), labels, groups)
+
+    notes = found.notes
+    is_test = found.parts == "test"
+    if not is_test.any():
+        is_test = found.parts == "validation"
+        notes += ("The validation part serves as the test part.",) * bool(is_test.any())
+    elif (found.parts == "validation").any():
+        notes += ("The validation part is counted among the training images.",)
+    if is_test.all():  # a lone test file is just a set of images
+        is_test = ~is_test
+    dataset = Dataset(name, classes, images, is_test, found.labels.dtype.kind in "iu", notes)
+    if names and not (settings.classes and all(map(str.isdecimal, settings.classes))):
+        dataset = replace(dataset.under(names), numbered=False)
+    return dataset.under(settings.classes) if settings.classes else dataset
+
+
+def _read_path(path: Path) -> Listing:
+    if not path.exists():
+        raise FedfragError(
+            f"There is no file or folder {path}, and no data set of that name. "
+            + suggestion(str(path), named.NAMES, "names")
+        )
+    if path.is_dir():
+        entries = folders.visible(path)
+        if idx := [entry for entry in entries if arrays.is_idx(entry)]:
+            return arrays.read_idx(idx)
+        files = list(folders.files_under(path))
+        parquet = [file for file in files if file.suffix.lower() == ".parquet"]
+        if parquet and (len(parquet) > sum(map(folders.is_image, files))):
+            return tables.read_parquet(parquet, path)
+        found = folders.read_folders(path)
+        if len(set(found.labels)) == 1 and (csvs := [e for e in entries if e.suffix.lower() == ".csv"]):
+            raise FedfragError(f"{path} has no folder for each class. If {csvs[0]} has the labels, name it.")
+        return found
+    match path.suffix.lower():
+        case ".csv" | ".tsv":
+            return tables.read_csv(path)
+        case ".parquet":
+            return tables.read_parquet([path], path.parent)
+        case ".npz":
+            return arrays.read_npz(path)
+    raise FedfragError(f"{path} is not a data set. Name a folder, or a .csv, .npz or .parquet file.")
+
+
+def _groups(found: Listing, group: str, name: str) -> Indexes:
+    """A number for each image. One with an empty cell, or a name that doesn't match, is a group alone."""
+    columns = {column.casefold(): cells for column, cells in found.columns.items()}
+    if group.casefold() in columns:
+        keys = list(columns[group.casefold()])
+    else:
+        try:
+            pattern = re.compile(group)
+        except re.error as error:
+            raise FedfragError(f'--group "{group}" is no column, nor a regular expression: {error}.') from error
+        # A pattern sees the folders only if it asks for them, so that ^ means the start of the name.
+        texts = found.names if "/" in group else [PurePosixPath(text).name for text in found.names]
+        matches = map(pattern.search, texts)
+        keys = [(match[min(1, pattern.groups)] or "") if match else "" for match in matches]
+    if not any(keys):
+        known = f"The columns are: {listing(found.columns)}." if columns else r"Try one like '^(\d+)_'."
+        raise FedfragError(f'--group "{group}" is no column of {name}, and matches no file name. {known}')
+    tested = {key for key, part in zip(keys, found.parts, strict=True) if key and part == "test"}
+    for key, part in zip(keys, found.parts, strict=True):
+        if key in tested and part != "test":
+            raise FedfragError(f'Group "{key}" is in the {part} and test parts of {name}. Move it to one.')
+    # Numbered by a hash, so that a group keeps its number when others are added.
+    digests = (hashlib.sha256((key or f"\n{row}").encode()).digest()[:8] for row, key in enumerate(keys))
+    return np.frombuffer(b"".join(digests), "<i8")

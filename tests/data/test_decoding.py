@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedfrag import FedfragError, Settings
+from fedfrag.data.decoding import as_pixels, decode
+
+GREY = np.random.default_rng(0).integers(256, size=(10, 14), dtype=np.uint8)
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(GREY)).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        Image.fromarray(GREY).convert("RGB").save,
+        Image.fromarray(GREY).convert("RGBA").save,
+        Image.fromarray(GREY).convert("P").save,
+        Image.fromarray(GREY.astype(np.uint16) * 257).save,
+        turned,
+    ],
+)
+def test_the_way_an_image_was_saved_changes_nothing(save, tmp_path):
+    save(tmp_path / "a.png")
+    np.testing.assert_equal(decode([tmp_path / "a.png"], Settings()), GREY[None, None])
+
+
+def test_large_images_shrink_and_keep_their_shape_and_arrays_resize_as_files_do(tmp_path):
+    photo = np.random.default_rng(0).integers(256, size=(150, 200, 3), dtype=np.uint8)
+    Image.fromarray(photo).save(tmp_path / "a.png")
+    from_file = decode([tmp_path / "a.png"], Settings())
+    assert from_file.shape == (1, 3, 48, 64)
+    np.testing.assert_equal(decode(as_pixels(photo[None], "x"), Settings()), from_file)
+
+
+def test_a_truncated_jpeg_is_named(tmp_path):
+    Image.fromarray(np.tile(GREY, (9, 9))).save(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:-500])
+    with pytest.raises(FedfragError, match=r"cut\.jpg can't be read"):
+        decode([tmp_path / "cut.jpg"], Settings())
+
+
+@pytest.mark.parametrize("array", [np.zeros((4, 784)), np.full((4, 8, 8), -1.0), np.full((4, 8, 8), np.nan)])
+def test_arrays_that_are_no_images_are_refused(array):
+    with pytest.raises(FedfragError):
+        as_pixels(array, "x")
