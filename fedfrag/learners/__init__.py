@@ -1,0 +1,1 @@
+"""Model families, the one torch trainer, and the one prediction path."""

@@ -1,0 +1,65 @@
+"""Update rules. They use torch's functional forms, because its optimizer classes take seconds to import."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+Step = Callable[[float], None]  # applies the gradients at a learning rate
+
+_MUON_MOMENTUM = 0.7
+_ADAM_SHARE = 1 / 15  # of the learning rate
+
+
+def muon(parameters: list[Tensor], length: int) -> Step:
+    """Orthogonalized momentum for the convolutions, and AdamW for the rest, over `length` steps."""
+    decay = min(1, 500 / length)  # a short run has few images, and needs the most restraint
+    kernels = [(p, torch.zeros_like(p)) for p in parameters if p.ndim == 4]
+    rest = [p for p in parameters if p.ndim != 4]
+    means, squares = ([torch.zeros_like(p) for p in rest] for _ in range(2))
+    steps = [p.new_zeros(()) for p in rest]
+
+    def step(rate: float) -> None:
+        for kernel, momentum in kernels:
+            [gradient] = _gradients([kernel])
+            torch.add(gradient, momentum, alpha=_MUON_MOMENTUM, out=momentum)
+            update = _orthogonalized(gradient.add_(momentum, alpha=_MUON_MOMENTUM).flatten(1))
+            # Normalization ignores a kernel's size, so holding it fixed keeps the rate's meaning fixed.
+            kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).add_(update.view(kernel.shape), alpha=-rate)
+        adamw(
+            rest, _gradients(rest), means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
+            lr=rate * _ADAM_SHARE, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=decay,
+        )  # fmt: skip
+
+    return step
+
+
+def momentum_sgd(parameters: list[Tensor], length: int) -> Step:
+    momenta: list[Tensor | None] = [torch.zeros_like(p) for p in parameters]
+
+    def step(rate: float) -> None:
+        sgd(
+            parameters, _gradients(parameters), momenta, lr=rate, momentum=0.9, dampening=0,
+            weight_decay=0, nesterov=False, maximize=False,
+        )  # fmt: skip
+
+    return step
+
+
+OPTIMIZERS = {"muon": muon, "sgd": momentum_sgd}
+
+
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Three Newton-Schulz steps, with Muon's coefficients, push all singular values towards one."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(3):
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+    return matrix

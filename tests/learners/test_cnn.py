@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedfrag import Settings
+from fedfrag.federation.site import Site
+from fedfrag.learners.cnn import LEARNER
+from fedfrag.learners.cnn_layout import layout_of
+from fedfrag.learners.cnn_module import CnnModule
+from fedfrag.learners.graph import Runner
+from fedfrag.learners.learner import Job, Lesson
+from fedfrag.learners.voter import Voter
+from fedfrag.member import Member, Window
+from fedfrag.study import Study
+
+WINDOW = Window(2, 3, 23, 23)
+
+
+def voter_for(images, study):
+    [file] = Site(0, images, images[np.arange(0)], "cpu").train_members(study)
+    voter = Voter(Member.from_bytes(file), study)
+    voter.check()
+    return voter
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 60), st.integers(1, 60), st.sampled_from([1, 3]), st.sampled_from(["batch", "group"]))
+def test_the_folded_graph_equals_the_torch_module(height, width, channels, normalization):
+    study = Study.suiting(Settings(normalization=normalization), ("a", "b", "c"), (channels, height, width), 20)
+    window, rng = Window(0, 0, height, width), np.random.default_rng(0)
+    state = LEARNER.initial(study, window, 3, (0,))
+    for name, array in state.items():
+        if array.ndim == 1:
+            state[name] = rng.uniform(0.5 if name.startswith("var") else -1, 1, array.shape).astype(np.float32)
+    state["head"] *= 30
+    crops = rng.integers(256, size=(5, channels, height, width), dtype=np.uint8)
+    net = CnnModule(layout_of(study, window), channels, state).eval()
+    expected = net(net.prepare(torch.from_numpy(crops))).log_softmax(dim=1).detach()
+    arrays = LEARNER.finish(state, study, window)
+    LEARNER.check(arrays, study, window)
+    np.testing.assert_allclose(Runner(LEARNER.graph(arrays, study, window))(crops)["logits"], expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("normalization", ["batch", "group"])
+def test_a_member_learns_and_is_small(train, test, study, normalization):
+    voter = voter_for(train[np.arange(1000)], study.with_options(normalization=normalization))
+    assert np.mean(voter(test.pixels).logits.argmax(axis=1) == test.labels) > 0.7
+    assert len(voter.member.to_bytes(study.rounding)) < 15_000
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_no_pixel_outside_the_window_reaches_training(train, study, flip):
+    images = train[np.flatnonzero(train.labels < 2)[:65]]
+    masked = replace(images, pixels=np.full_like(images.pixels, 200))
+    WINDOW.crop(masked.pixels)[:] = WINDOW.crop(images.pixels)
+    shifting = study.with_options(shift=3, flip=flip)
+    first, second = LEARNER.fit([Job(shifting, own, WINDOW, (0,)) for own in (images, masked)])
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_site_with_next_to_no_images_still_sends_a_member(train, test, study, count):
+    images = train[np.arange(count)]
+    assert set(voter_for(images, study)(test.pixels[:50]).logits.argmax(axis=1)) <= set(images.labels)
+
+
+def test_a_profile_is_closest_to_its_own_class(train, test, study):
+    voter = voter_for(train[np.flatnonzero(train.labels == 1)[:200]], study)
+    closeness = voter(test.pixels).closeness[:, 0]
+    assert np.median(closeness[test.labels == 1]) > np.quantile(closeness[test.labels != 1], 0.99)
+
+
+def test_fewer_than_ten_different_images_get_no_profile(train, study):
+    trousers, bags = np.flatnonzero(train.labels == 1), np.flatnonzero(train.labels == 8)
+    assert list(voter_for(train[np.r_[trousers[:10], np.tile(bags[:9], 3)]], study).profiled) == [1]
+
+
+def test_the_proximal_term_holds_weights_near_their_start(train, study):
+    state, job = LEARNER.initial(study, WINDOW, 10, (0,)), Job(study, train[np.arange(640)], WINDOW, (0,))
+
+    def drift(mu):
+        trained, _ = LEARNER.train(state, job, Lesson(2, 0.05, "sgd", anneal=False, proximal=mu))
+        return np.linalg.norm(trained["conv1"] - state["conv1"])
+
+    assert drift(2) < drift(0) / 2
+
+
+@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="needs a GPU")
+def test_a_gpu_trains_as_the_cpu_does(train, study):
+    jobs = [Job(study, train[np.arange(1000)], WINDOW, (0,), device) for device in ("cpu", "auto")]
+    (_, on_cpu), (_, on_gpu) = LEARNER.fit(jobs)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.05)
