@@ -1,0 +1,1 @@
+"""The members that the server holds, and how they answer together."""

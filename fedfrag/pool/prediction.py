@@ -1,0 +1,130 @@
+"""A study folder as users meet it: predict, evaluate, list the members."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedfrag.data import folders
+from fedfrag.data.decoding import as_pixels, decode
+from fedfrag.data.reading import read_dataset
+from fedfrag.errors import FedfragError
+from fedfrag.files import read_json
+from fedfrag.member import Member
+from fedfrag.pool.metrics import Evaluation, evaluation
+from fedfrag.pool.rules import Rule
+from fedfrag.pool.store import Store
+from fedfrag.pool.vote import Vote, resolve
+
+HELD_OUT_FILE = "held-out.json"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    path: str | None  # None for an image from an array
+    label: str
+    probabilities: dict[str, float]
+    agreement: float
+
+
+@dataclass(frozen=True)
+class MemberInfo:
+    id: str
+    site: int
+    slot: int
+    learner: str
+    window: dict[str, int]
+    samples: int | None
+    accuracy: float | None  # on the images that its site held out
+    bytes: int
+
+
+class Pool:
+    """The members of a study folder, as they stood when it was loaded."""
+
+    def __init__(self, folder: Path) -> None:
+        store = Store(folder)
+        self.folder, self.study, self._snapshot = folder, store.study, store.snapshot()
+
+    @cached_property
+    def _vote(self) -> Vote:
+        return Vote(self._snapshot, self.study)
+
+    def members(self) -> list[MemberInfo]:
+        found = []
+        for name, file in self._snapshot.files.items():
+            m = Member.from_bytes(file).manifest
+            samples = sum(m.class_counts) if m.class_counts else None
+            found.append(
+                MemberInfo(name, m.site, m.slot, m.learner, m.window._asdict(), samples, m.accuracy, len(file))
+            )
+        return found
+
+    def predict(
+        self, images: str | Path | Iterable[str | Path] | NDArray[Any], rule: str | Rule | None = None
+    ) -> list[Prediction]:
+        """Answer for image files, folders of them, or an array (images, height, width, with any channels).
+
+        The rule defaults to the stacked vote where the pool has one, and otherwise to `pairwise`.
+        """
+        chosen = resolve(rule or self._vote.default_rule)
+        if isinstance(images, np.ndarray):
+            if images.ndim == 3 and images.shape[2] in (3, 4) and images.shape[1:] != self.study.image_size:
+                raise FedfragError(f"An array of shape {images.shape} looks like one image. Give array[None].")
+            pixels = decode(as_pixels(images, "The array"), self.study)
+            paths: list[str | None] = [None] * len(images)
+        else:
+            files = _image_files([images] if isinstance(images, str | Path) else images)
+            pixels, paths = decode(files, self.study), [str(file) for file in files]
+        tally = self._vote(pixels, chosen)
+        [rows], classes = tally.probabilities.values(), self.study.classes
+        return [
+            Prediction(path, classes[top], dict(zip(classes, row, strict=True)), agreement)
+            for path, top, row, agreement in zip(
+                paths, rows.argmax(axis=1), rows.tolist(), tally.agreement.tolist(), strict=True
+            )
+        ]
+
+    def evaluate(self, dataset: str | Path, rule: str | Rule | None = None) -> Evaluation:
+        """Score the pool on a data set's test part, or on all of a set that has none."""
+        chosen = resolve(rule or self._vote.default_rule)
+        found = read_dataset(dataset, self.study)
+        rows, note = np.flatnonzero(found.is_test), f"Scored on the test part of {found.name}."
+        if not len(rows):
+            held_out = read_json(self.folder / HELD_OUT_FILE) if (self.folder / HELD_OUT_FILE).is_file() else {}
+            if held_out.get("fingerprint") == found.fingerprint():
+                rows = np.array(held_out["rows"])
+                note = f"The pool was trained on {found.name}, so only the images held out then are scored."
+            else:
+                rows = np.arange(len(found.images))
+                note = f"{found.name} has no test part, so all its images are scored."
+        images = found.images[rows]
+        [(name, probabilities)] = self._vote(images.pixels, chosen).probabilities.items()
+        scores = evaluation(probabilities, images.labels, self.study.classes, name)
+        return replace(scores, notes=(*found.notes, note))
+
+
+def load(study: str | Path) -> Pool:
+    """Open a study folder.
+
+    >>> pool = fedfrag.load("my-study")
+    >>> pool.predict(["a.png", "more-images"])
+    >>> pool.evaluate("sample", rule=lambda logits: logits.mean(axis=0)).accuracy
+    """
+    return Pool(Path(study).expanduser())
+
+
+def _image_files(given: Iterable[str | Path]) -> list[Path]:
+    files = []
+    for path in (Path(name).expanduser() for name in given):
+        inside = list(filter(folders.is_image, folders.files_under(path))) if path.is_dir() else [path]
+        if not inside:
+            raise FedfragError(f"{path} holds no images. Name image files, or a folder that has some.")
+        files += inside
+    if not files:
+        raise FedfragError("No images were given. Name image files or folders.")
+    return files

@@ -1,0 +1,131 @@
+"""The stacked vote: a linear discriminant on the committee's outputs, fitted from the sites' sums.
+
+It takes the same sums as a ridge regression on one-hot labels, and gives every class the same prior.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from fedfrag.data.images import Images
+from fedfrag.errors import FedfragError
+from fedfrag.pool.committee import Committee
+from fedfrag.pool.rules import Array, softmax
+from fedfrag.study import FEWEST_IMAGES
+
+RIDGE = 1.0  # times the width over the images, on features of unit variance
+_TEMPERATURE = 4
+_IMAGES_A_COLUMN = 5  # at which the stacker and the default rule count the same
+
+
+@dataclass(frozen=True)
+class Sums:
+    """All that a site tells of its images: XᵀY as class means, and XᵀX as the scatter around them."""
+
+    classes: Array  # (present,)
+    counts: Array  # (present,)
+    means: Array  # (present, width)
+    scatter: Array  # (width, width)
+
+    @classmethod
+    def of(cls, features: Array, labels: Array) -> Self:
+        classes, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        means = np.zeros((len(classes), features.shape[1]))
+        for place, mean in enumerate(means):
+            mean[:] = features[places == place].mean(axis=0, dtype=np.float64)
+        around = features - means[places]
+        return cls(classes, counts, means, around.T @ around)
+
+    @classmethod
+    def at_site(cls, committee: Committee, images: Images) -> Self:
+        """Leaves out each class of which the site has fewer than ten different images."""
+        counts = images.distinct_counts(len(committee.voters[0].study.classes))
+        images = images[counts[images.labels] >= FEWEST_IMAGES]
+        if not len(images):
+            return cls.of(np.zeros((0, committee.width)), images.labels)
+        return cls.of(committee.features(voter(images.pixels) for voter in committee.voters), images.labels)
+
+    def to_bytes(self) -> bytes:
+        """The scatter goes as its diagonal and one triangle of 16-bit correlations."""
+        spread = np.sqrt(np.diag(self.scatter))
+        correlations = self.scatter / np.maximum(np.outer(spread, spread), 1e-30)
+        triangle = correlations[np.triu_indices(len(spread) if len(self.classes) else 0, 1)]
+        return safetensors.numpy.save(
+            {
+                "classes": self.classes.astype(np.uint16),
+                "counts": self.counts.astype(np.uint32),
+                "means": self.means.astype(np.float32),
+                "spread": spread.astype(np.float32),
+                "correlations": np.rint(triangle * 32767).astype(np.int16),
+            }
+        )
+
+    @classmethod
+    def from_bytes(cls, file: bytes, width: int, classes: int) -> Self:
+        try:
+            arrays = safetensors.numpy.load(file)
+            labels = arrays["classes"].astype(int).reshape(-1)
+            counts = arrays["counts"].astype(int).reshape(len(labels))
+            means = arrays["means"].astype(float).reshape(len(labels), width)
+            spread = arrays["spread"].astype(float).reshape(width)
+            upper = np.zeros((width, width))
+            upper[np.triu_indices(width if len(labels) else 0, 1)] = arrays["correlations"] / 32767
+            scatter = (upper + upper.T + np.eye(width)) * np.outer(spread, spread)
+            if not (np.diff([-1, *labels, classes]) > 0).all() or (counts < 1).any():
+                raise ValueError("their classes or counts are impossible")
+            if not (np.isfinite(means).all() and np.isfinite(scatter).all()):
+                raise ValueError("they are not all finite")
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise FedfragError(f"These sums do not fit the committee ({error}). Send them again.") from error
+        return cls(labels, counts, means, scatter)
+
+
+@dataclass(frozen=True)
+class Stacker:
+    weights: Array  # (width, classes)
+    offsets: Array  # (classes,)
+    counts: Array  # (classes,): the images behind the fit
+
+    @classmethod
+    def fit(cls, sums: Iterable[Sums], width: int, classes: int) -> Self:
+        """Exactly the fit on all the sites' images together, however the classes are spread."""
+        counts, totals, squares = np.zeros(classes), np.zeros((classes, width)), np.zeros((width, width))
+        for site in sums:
+            counts[site.classes] += site.counts
+            totals[site.classes] += site.counts[:, None] * site.means
+            squares += site.scatter + (site.means.T * site.counts) @ site.means
+        images = max(counts.sum(), 1)
+        centre = totals.sum(axis=0) / images
+        means = totals / np.maximum(counts, 1)[:, None]
+        within = (squares - totals.T @ means) / images
+        variances = np.maximum(np.diag(squares) / images - centre**2, 0) + 1e-8
+        # The floor keeps the ridge above the rounding of the packed correlations.
+        ridge = max(RIDGE * width / images, 3e-4) * np.diag(variances)
+        weights = np.linalg.solve(within + ridge, (means - centre).T)
+        return cls(weights, -((means + centre).T * weights).sum(axis=0) / 2, counts)
+
+    def __call__(self, features: Array, default: Array) -> Array:
+        """Probabilities. `default` are those of the default rule, which it leans on where sums are thin.
+
+        With few images, a member's outputs on its own site are recall and not skill, and the fit can't tell.
+        A class that is in no site's sums keeps the default rule's probability.
+        """
+        fitted = self.counts > 0
+        if not fitted.any() or not len(self.weights):
+            return default
+        own = softmax(np.where(fitted, features @ self.weights + self.offsets, -np.inf) / _TEMPERATURE)
+        # Only as far as the default rule gives weight to classes outside the sums does the stacker give way.
+        own = np.where(fitted, own * default[:, fitted].sum(axis=1, keepdims=True), default)
+        trust = 1 / (1 + (_IMAGES_A_COLUMN * len(self.weights) / self.counts.sum()) ** 2)
+        blend: Array = trust * own + (1 - trust) * default
+        return blend
+
+    def to_bytes(self) -> bytes:
+        return safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in vars(self).items()})
+
+    @classmethod
+    def from_bytes(cls, file: bytes) -> Self:
+        return cls(**safetensors.numpy.load(file))

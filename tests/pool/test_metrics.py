@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from fedfrag.pool.metrics import evaluation
+
+
+def drawn(rng, count):
+    labels = rng.choice(3, count, p=[0.6, 0.3, 0.1])
+    return (rng.random((count, 3)) + 0.5 * np.eye(3)[labels]).round(1), labels
+
+
+def test_figures_equal_scikit_learns():
+    scores, labels = drawn(np.random.default_rng(0), 500)
+    found, answers = evaluation(scores, labels, "abc", "rule"), scores.argmax(axis=1)
+    assert found.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, answers))
+    assert found.confusion == metrics.confusion_matrix(labels, answers).tolist()
+    for label, own in enumerate(found.per_class.values()):
+        assert own.auc == pytest.approx(metrics.roc_auc_score(labels == label, scores[:, label]))
+        assert own.sensitivity == pytest.approx(metrics.recall_score(labels == label, answers == label))
+        assert own.specificity == pytest.approx(metrics.recall_score(labels != label, answers != label))
+
+
+def test_intervals_hold_the_truth_nineteen_times_in_twenty():
+    rng = np.random.default_rng(0)
+    truth = evaluation(*drawn(rng, 300_000), "abc", "")
+    hits = []
+    for _ in range(400):
+        found = evaluation(*drawn(rng, 300), "abc", "")
+        pairs = [(found, truth, "accuracy"), (found, truth, "balanced_accuracy")]
+        pairs += [(found.per_class["c"], truth.per_class["c"], key) for key in ("sensitivity", "specificity", "auc")]
+        ends = [(getattr(own, f"{key}_interval"), getattr(true, key)) for own, true, key in pairs]
+        hits.append([low <= value <= high for (low, high), value in ends])
+    assert np.mean(hits, axis=0) == pytest.approx([0.95] * 5, abs=0.035)
+
+
+def test_a_class_without_images_has_no_sensitivity_and_perfection_is_still_uncertain():
+    found = evaluation(np.eye(3)[[0, 1, 1]], np.array([0, 1, 1]), "abc", "")
+    assert found.per_class["c"].sensitivity is None and found.per_class["c"].auc is None
+    assert found.balanced_accuracy == 1 and found.balanced_accuracy_interval[0] < 0.5

@@ -1,0 +1,78 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedfrag
+from fedfrag import FedfragError
+from fedfrag.member import Member, Window
+from fedfrag.pool.store import Cost, Store
+
+
+@pytest.fixture
+def files(simulated):
+    return list(Store(Path(simulated.study)).snapshot().files.values())
+
+
+@pytest.fixture
+def store(simulated, tmp_path):
+    shutil.copy(Path(simulated.study, "study.toml"), tmp_path)
+    return Store(tmp_path, create=True)
+
+
+def changed(file, arrays=(), **manifest):
+    member = Member.from_bytes(file)
+    return replace(
+        member, manifest=member.manifest.model_copy(update=manifest), arrays=member.arrays | dict(arrays)
+    ).to_bytes(0)
+
+
+def test_order_of_arrival_does_not_matter(store, files, simulated, test, tmp_path):
+    for site in reversed(range(len(files))):
+        store.admit(site, [files[site]], Cost())
+    assert fedfrag.load(tmp_path).predict(test.pixels[:50]) == fedfrag.load(simulated.study).predict(test.pixels[:50])
+
+
+def test_a_retried_upload_is_no_second_vote_and_a_new_one_replaces_the_old(store, files):
+    for _ in range(2):
+        store.admit(0, [files[0]], Cost(5, 1))
+    assert (store.snapshot().version, store.total_cost(False).up) == (1, 5)
+    newer = changed(files[0], accuracy=0.1)
+    store.admit(0, [newer], Cost())
+    assert (store.snapshot().version, list(store.snapshot().files.values())) == (2, [newer])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"study": "other"}, "other classes"),
+        ({"window": Window(9, 0, 23, 23)}, "outside the image"),
+        ({"class_counts": (1, 2)}, "class counts"),
+        ({"learner": "os"}, "does not use the learner"),
+        ({"learner_version": 9}, "version 9"),
+        ({"site": 1}, "not its to fill"),
+        ({"slot": 1}, "not its to fill"),
+        ({"arrays": {"extra": np.zeros(1)}}, "missing or unknown: extra"),
+        ({"arrays": {"bias0": np.zeros(3, np.float32)}}, "bias0 must be"),
+        ({"arrays": {"bias0": np.full(32, np.nan, np.float32)}}, "finite"),
+        ({"arrays": {"bias0": np.full(32, 3e38, np.float32)}}, "finite"),
+    ],
+)
+def test_a_wrong_member_is_refused_and_leaves_the_pool_as_it_was(store, files, change, message):
+    with pytest.raises(FedfragError, match=message):
+        store.admit(0, [changed(files[0], **change)], Cost())
+    assert (store.snapshot().version, store.sites()) == (0, set())
+
+
+def test_a_newer_or_damaged_pool_is_named(store, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "pool.sqlite")) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(FedfragError, match="Upgrade fedfrag"):
+        fedfrag.load(tmp_path)
+    (tmp_path / "pool.sqlite").write_bytes(b"junk" * 100)
+    with pytest.raises(FedfragError, match=r"pool\.sqlite can't be used"):
+        fedfrag.load(tmp_path)
