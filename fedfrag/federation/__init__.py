@@ -1,0 +1,1 @@
+"""The Flower apps, their strategies, and the byte meter."""

@@ -1,0 +1,52 @@
+"""What our grids share, and waiting for replies on any grid."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedfrag.errors import FedfragError
+from fedfrag.federation import wire
+
+
+class BaseGrid(Grid):
+    """A grid that has only to list its nodes, push and pull."""
+
+    def __init__(self) -> None:
+        self._run = wire.start_run()
+
+    def set_run(self, run: wire.Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> wire.Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        """Every reply, however long it takes, in the nodes' order so that their average is reproducible."""
+        return sorted(replies(self, messages), key=lambda reply: reply.metadata.src_node_id)
+
+
+def replies(grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
+    """Each reply as soon as it is there. A site's failure is raised, where Flower would only log it."""
+    waiting = set(grid.push_messages(messages))
+    while waiting:
+        arrived = list(grid.pull_messages(waiting))
+        for reply in arrived:
+            waiting.remove(reply.metadata.reply_to_message_id)
+            if reply.has_error():
+                raise FedfragError(reply.error.reason)
+            yield reply
+        if not arrived:
+            time.sleep(0.02)

@@ -1,0 +1,40 @@
+"""The one ServerApp."""
+
+import logging
+import random
+from collections.abc import Callable
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Strategy
+
+from fedfrag.federation import wire
+
+
+def run(
+    strategy: Strategy,
+    grid: Grid,
+    *,
+    arrays: ArrayRecord | None = None,
+    rounds: int = 1,
+    config: ConfigRecord | None = None,
+    after_round: Callable[[int, ArrayRecord], None] | None = None,
+    seed: int = 0,
+) -> None:
+    """Drive the sites on `grid` by any Flower strategy: ours, Flower's own or the user's."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        strategy.start(grid, arrays or ArrayRecord(), rounds, train_config=config, evaluate_fn=after_round)
+
+    # Flower logs every round, and samples nodes from the global generator.
+    log, callers_state = logging.getLogger("flwr"), random.getstate()
+    callers_level = log.level
+    log.setLevel(logging.ERROR)
+    random.seed(seed)
+    try:
+        app(grid, Context(wire.RUN_ID, 0, {}, RecordDict(), {}))
+    finally:
+        log.setLevel(callers_level)
+        random.setstate(callers_state)
