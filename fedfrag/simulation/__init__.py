@@ -1,0 +1,1 @@
+"""Sites as processes on this machine: simulate and compare."""

@@ -1,0 +1,125 @@
+"""One upload against FedAvg and other baselines, on the same split and seeds."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from flwr.serverapp.strategy import Strategy
+
+from fedfrag.data.named import SAMPLE
+from fedfrag.errors import FedfragError
+from fedfrag.files import write_json, write_text
+from fedfrag.pool.rules import Rule
+from fedfrag.pool.vote import several
+from fedfrag.reports import tables
+from fedfrag.reports.comparison import OURS, Comparison, Headline, Method, Run
+from fedfrag.simulation.methods import MANY_ROUNDS, NAMES, TUNED, Contest, Given, choose
+from fedfrag.simulation.resuming import claim
+from fedfrag.simulation.rounds import Baselines
+from fedfrag.simulation.scenario import Scenario
+from fedfrag.simulation.sites import Machine, Progress, deal
+from fedfrag.simulation.tuning import Tuning, tune
+from fedfrag.study import Settings
+
+MAX_ROUNDS = 10_000
+MAX_SEEDS = 100
+
+
+def compare(
+    dataset: str | Path = SAMPLE,
+    *,
+    methods: str | Sequence[Given] | None = None,
+    rounds: int = 10,
+    seeds: int = 1,
+    tuning: str | Path | None = None,
+    clients: int = 20,
+    split: str = "iid",
+    window: str | None = None,
+    learner: str | None = None,
+    epochs: int | None = None,
+    stack: bool = False,
+    seed: int | None = None,
+    group: str | None = None,
+    rule: str | Rule | Sequence[str | Rule] = (),
+    workers: int | None = None,
+    device: str = "auto",
+    study: str | Path | Settings | None = None,
+    out: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Run each method on each seed, and write the tables and the plot to the folder `out`.
+
+    The arguments are the command's options. `methods` may also hold rules and Flower strategies.
+    Calling it again resumes, also with more methods or seeds.
+
+    >>> result = fedfrag.compare(split="dirichlet:0.1", methods=["fedfrag", "fedavg"])
+    >>> result.headlines[0].text, result.methods["fedavg"].curve
+    """
+    started = time.perf_counter()
+    machine = Machine.checked(workers, device, progress)
+    for option, value, most in (("rounds", rounds, MAX_ROUNDS), ("seeds", seeds, MAX_SEEDS)):
+        if not 1 <= value <= most:
+            raise FedfragError(f"--{option} is {value}. Give a number from 1 to {most:,}.")
+    if isinstance(methods, str):
+        methods = [name.strip() for name in methods.split(",")]
+    chosen = choose([*(methods or NAMES), *["fedfrag-stacked"] * stack, *several(rule)])
+    strategies = [name for name, own in chosen.items() if isinstance(own, Strategy)]
+    averages = bool(strategies or chosen.keys() & set(TUNED))
+    if averages and clients == 1:
+        raise FedfragError("FedAvg needs at least two clients. Raise --clients.")
+    tuned = Tuning.read(Path(tuning).expanduser()) if tuning else None
+    first = Scenario.read(
+        dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
+    )
+    folder = Path(out).expanduser() if out else Path("comparisons", first.folder_name())
+    claim(folder, "comparison", first.identity)
+
+    numbers = [first.study.seed + offset for offset in range(seeds)]
+    runs: dict[str, list[Run]] = {name: [] for name in chosen}
+    for number in numbers:
+        scenario, seed_folder = first.with_study(seed=number), folder / f"seed-{number}"
+        write_json(seed_folder / "partition.json", _partition(scenario))
+        with deal(scenario, machine) as sites:
+            contest = Contest(sites, seed_folder, chosen, rounds)
+            if averages and not tuned:
+                tuned = tune(sites, chosen, rounds, folder / "trials")
+                write_text(folder / "tuning.json", tuned.model_dump_json(indent=1) + "\n")
+            for name in sorted(chosen, key=lambda name: name == "centralized"):
+                runs[name].append(contest.run(name, tuned.settings if tuned else Baselines()))
+
+    found = {name: Method.of(own) for name, own in runs.items()}
+    rivals = [name for name in chosen if name in MANY_ROUNDS or name in strategies]
+    result = Comparison(
+        folder=str(folder),
+        methods=found,
+        headlines=[Headline.of(ours, rival, found) for ours in OURS if ours in found for rival in rivals],
+        tuning=tuned.model_dump() if tuned else None,
+        seeds=numbers,
+        seconds=time.perf_counter() - started,
+        setup=first.setup(),
+        notes=first.notes() + ((tuned.note(),) if tuned else ()),
+    )
+    _write(result, folder)
+    return result
+
+
+def _partition(scenario: Scenario) -> dict[str, object]:
+    labels, classes = scenario.dataset.images.labels, scenario.study.classes
+    return {
+        "classes": classes,
+        "class_counts": [np.bincount(labels[rows], minlength=len(classes)).tolist() for rows in scenario.fragments],
+        "clients": [rows.tolist() for rows in scenario.fragments],
+        "test": np.flatnonzero(scenario.is_test).tolist(),
+    }
+
+
+def _write(result: Comparison, folder: Path) -> None:
+    from fedfrag.reports.plots import accuracy_against_bytes
+
+    write_json(folder / "results.json", asdict(result))
+    write_text(folder / "results.csv", tables.csv_by_seed(result.methods))
+    write_text(folder / "results.tex", tables.latex(result.methods))
+    title = f"{result.setup.dataset}, {result.setup.clients} clients, {result.setup.split}"
+    accuracy_against_bytes(result.methods, title, folder / "accuracy-against-bytes.png")

@@ -1,0 +1,61 @@
+"""Output folders: made once, resumed by the same run, and never overwritten by another."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedfrag.errors import FedfragError, listing
+from fedfrag.files import PARTIAL, read_json, write_json, write_text
+from fedfrag.pool.prediction import HELD_OUT_FILE
+from fedfrag.pool.store import STUDY_FILE, Store
+from fedfrag.simulation.scenario import Scenario
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+def claim(folder: Path, kind: str, identity: dict[str, Any]) -> None:
+    """Make `folder` that of this run, a "simulation" or "comparison", unless it holds anything else."""
+    marker = folder / f"{kind}.json"
+    way_out = "Choose another --out; nothing was changed."
+    if marker.is_file():
+        found = read_json(marker)
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
+            raise FedfragError(f"{folder} was written by another version of fedfrag. {way_out}")
+        if differing := [key for key in identity if found["run"].get(key) != identity[key]]:
+            causes = [key for key in differing if key != "partition"] or ["groups"]
+            raise FedfragError(f"{folder} holds a {kind} that differs in: {listing(causes)}. {way_out}")
+    elif folder.is_file() or (folder.is_dir() and any(entry.suffix != PARTIAL for entry in folder.iterdir())):
+        raise FedfragError(f"{folder} already exists, and is not this {kind}. {way_out}")
+    else:
+        write_json(marker, {"format": FORMAT, "run": identity})
+
+
+def open_study(scenario: Scenario, folder: Path) -> Store:
+    claim(folder, "simulation", scenario.identity)
+    if not (folder / STUDY_FILE).exists():
+        write_text(folder / STUDY_FILE, scenario.study.to_toml())
+    if not scenario.dataset.is_test.any():
+        rows = np.flatnonzero(scenario.is_test).tolist()
+        write_json(folder / HELD_OUT_FILE, {"format": 1, "fingerprint": scenario.identity["data"], "rows": rows})
+    store = Store(folder, create=True)
+    if store.study != scenario.study:
+        raise FedfragError(f"{folder / STUDY_FILE} was edited after its run began. Choose another --out.")
+    return store
+
+
+def remembered(folder: Path, name: str, key: object, compute: Callable[[], T]) -> T:
+    """What `compute` gives, worked out once for each `name` and `key`. Both `key` and it must be JSON."""
+    path = memory_file(folder, name, key)
+    if not path.exists():
+        write_json(path, compute())
+    found: T = read_json(path)
+    return found
+
+
+def memory_file(folder: Path, name: str, key: object) -> Path:
+    return folder / f"{name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:8]}.json"

@@ -1,0 +1,84 @@
+"""Running FedAvg and its kin over the sites, and scoring the model after each round."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp.strategy import FedAvg, FedProx, Strategy
+from pydantic import Field
+
+from fedfrag.data.images import Images
+from fedfrag.errors import FedfragError
+from fedfrag.federation import averaging, server
+from fedfrag.federation.compression import CompressedFedAvg
+from fedfrag.member import Arrays
+from fedfrag.pool.store import Cost
+from fedfrag.simulation.sites import Sites
+
+
+@dataclass(frozen=True)
+class Rounds:
+    state: Arrays
+    curve: list[tuple[int, float]]  # bytes so far, accuracy
+    cost: Cost
+    exchanges: int
+
+
+class Baselines(averaging.LocalRecipe):
+    """All settings of the many-round methods."""
+
+    proximal_mu: float = Field(default=0.01, gt=0)
+    rounding: float = Field(default=1.0, gt=0)  # of compressed updates, as in `fedfrag.rounding.pack`
+    one_round_rate: float = Field(default=0.03, gt=0)
+
+    def for_method(self, name: str) -> dict[str, object]:
+        """Only the settings that bear on one method."""
+        own = {"fedprox": "proximal_mu", "fedavg-compressed": "rounding", "fedavg-one-round": "one_round_rate"}
+        return self.model_dump(exclude={setting for method, setting in own.items() if method != name})
+
+    def run(self, name: str, sites: Sites, rounds: int, scored: Images, label: str) -> Rounds:
+        """Run one of the built-in baselines."""
+        strategy, recipe = FedAvg(), self
+        if name == "fedprox":
+            strategy = FedProx(proximal_mu=self.proximal_mu)
+        elif name == "fedavg-compressed":
+            strategy = CompressedFedAvg(self.rounding)
+        elif name == "fedavg-one-round":
+            # The further that sites train apart, the worse their one average, so it gets a rate of its own.
+            epochs = max(self.epochs, sites.scenario.study.epochs // 3)
+            recipe, rounds = self.model_copy(update={"learning_rate": self.one_round_rate, "epochs": epochs}), 1
+        strategy.fraction_evaluate = 0  # it is scored at the server, so none of its bytes go to evaluation
+        return run_rounds(sites, strategy, recipe, rounds, scored, label)
+
+
+def run_rounds(sites: Sites, strategy: Strategy, recipe: Baselines, rounds: int, scored: Images, label: str) -> Rounds:
+    study, clients = sites.scenario.study, sites.scenario.clients
+    if isinstance(strategy, FedAvg):
+        wanted = max(strategy.min_available_nodes, strategy.min_train_nodes, strategy.min_evaluate_nodes)
+        if wanted > clients:  # Flower would wait for ever
+            raise FedfragError(f"{type(strategy).__name__} needs {wanted} clients, and has {clients}. Raise --clients.")
+    network, state, curve = sites.connect(), averaging.initial_state(study), []
+    shares = np.array_split(scored.pixels, min(len(scored), sites.machine.workers))
+
+    def after_round(number: int, arrays: ArrayRecord) -> None:
+        if number:
+            state.update(averaging.from_record(arrays))
+            with ThreadPoolExecutor(len(shares)) as threads:
+                answers = np.concatenate(list(threads.map(lambda part: averaging.answers(state, study, part), shares)))
+            cost = network.cost()
+            curve.append((cost.up + cost.down, float(np.mean(answers == scored.labels))))
+        sites.machine.progress(label, number, rounds)
+
+    config = ConfigRecord(recipe.model_dump(include=set(averaging.LocalRecipe.model_fields)) | {"rounds": rounds})
+    arrays = averaging.to_record(state)
+    server.run(
+        strategy,
+        network.grid,
+        arrays=arrays,
+        rounds=rounds,
+        config=config,
+        after_round=after_round,
+        seed=study.seed,
+    )
+    return Rounds(state, curve, network.cost(), network.grid.exchanges)

@@ -1,0 +1,106 @@
+"""A data set, a study and a split, dealt out to sites."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fedfrag.data import windows
+from fedfrag.data.images import Dataset, Images, Indexes
+from fedfrag.data.reading import read_dataset
+from fedfrag.data.splits import Split, stratified_test
+from fedfrag.errors import FedfragError
+from fedfrag.learners.learner import learner_named
+from fedfrag.reports.setup import Setup
+from fedfrag.study import Settings, Study
+
+MAX_CLIENTS = 100_000
+
+
+@dataclass(frozen=True)
+class Scenario:
+    dataset: Dataset
+    study: Study
+    split: Split
+    clients: int
+
+    @classmethod
+    def read(
+        cls, dataset: str | Path, clients: int, split: str, group: str | None, study: str | Path | Settings | None,
+        **options: object,
+    ) -> Self:  # fmt: skip
+        """`options` override the `study`. All that can be is checked before the images are read."""
+        if not 1 <= clients <= MAX_CLIENTS:
+            raise FedfragError(f"--clients is {clients}. Give a number from 1 to {MAX_CLIENTS:,}.")
+        parsed = Split.parse(split)
+        settings = Settings.read(Path(study).expanduser()) if isinstance(study, str | Path) else study or Settings()
+        settings = settings.with_options(**options)
+        for name in settings.learners:
+            learner_named(name)
+        windows.parse(settings.window)
+        found = read_dataset(dataset, settings, group)
+        if len(np.unique(found.images.labels)) < 2:
+            raise FedfragError(f"{found.name} has images of only one class. Give at least two.")
+        completed = Study.suiting(settings, found.classes, found.images.pixels.shape[1:], clients)
+        windows.window_sizes(completed.window, completed.image_size)
+        return cls(found, completed, parsed, clients)
+
+    def with_study(self, **changes: object) -> Self:
+        return replace(self, study=self.study.with_options(**changes))
+
+    @cached_property
+    def is_test(self) -> np.ndarray:
+        if self.dataset.is_test.any():
+            return self.dataset.is_test
+        marked = stratified_test(self.dataset.images, self.study.seed)
+        if not marked.any():
+            raise FedfragError(f"{self.dataset.name} is too small to hold out a test part. Add images or groups.")
+        return marked
+
+    @cached_property
+    def test(self) -> Images:
+        return self.dataset.images[self.is_test]
+
+    @cached_property
+    def fragments(self) -> list[Indexes]:
+        """Each site's rows of the data set."""
+        rows, images = np.flatnonzero(~self.is_test), self.dataset.images
+        groups = None if images.groups is None else images.groups[rows]
+        return [rows[own] for own in self.split.deal(images.labels[rows], groups, self.clients, self.study.seed)]
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that the results depend on. A folder is resumed only for the same."""
+        partition = hashlib.sha256(np.concatenate(self.fragments).astype("<i8").tobytes()).hexdigest()[:16]
+        return {
+            "data": self.dataset.fingerprint(),
+            "clients": self.clients,
+            "split": str(self.split),
+            **self.study.model_dump(mode="json"),
+            "partition": partition,
+        }
+
+    def folder_name(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:6]
+        return re.sub(r"[^\w.]+", "-", f"{self.dataset.name[:40]}-{self.split}-{digest}").lstrip(".-")
+
+    def setup(self) -> Setup:
+        study, tested = self.study, int(self.is_test.sum())
+        return Setup(
+            self.dataset.name, len(self.is_test) - tested, tested, study.classes, study.image_size, study.channels,
+            self.clients, str(self.split), windows.describe(study), study.members_per_site, study.epochs,
+            study.flip, study.seed,
+        )  # fmt: skip
+
+    def notes(self) -> tuple[str, ...]:
+        notes = self.dataset.notes
+        if not self.dataset.is_test.any():
+            notes += (f"{self.dataset.name} has no test part, so a fifth of each class is held out as one.",)
+        if self.split.kind == "bootstrap":
+            notes += ("Bootstrap samples overlap, so this is bagging and not a federated split.",)
+        return notes

@@ -1,0 +1,117 @@
+"""One upload from each of many clients, then the vote."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedfrag.data.named import SAMPLE
+from fedfrag.errors import FedfragError, listing
+from fedfrag.federation.meter import Bytes
+from fedfrag.files import write_json
+from fedfrag.pool import rules as builtin
+from fedfrag.pool.rules import Rule
+from fedfrag.pool.vote import Vote, resolve, several
+from fedfrag.reports.setup import Setup
+from fedfrag.simulation.resuming import open_study
+from fedfrag.simulation.scenario import Scenario
+from fedfrag.simulation.sites import Machine, Progress, deal
+from fedfrag.study import Settings
+
+
+@dataclass(frozen=True)
+class Simulation:
+    study: str  # the folder
+    accuracy: float  # of `rule`
+    rule: str
+    rules: dict[str, float]
+    members: int
+    best_member: float
+    worst_member: float
+    bytes: Bytes
+    seconds: float
+    training_seconds: float
+    trained_sites: int  # in this call; the others' members were in the folder already
+    unjudged_classes: list[str]
+    setup: Setup
+    notes: tuple[str, ...]
+
+
+def simulate(
+    dataset: str | Path = SAMPLE,
+    *,
+    clients: int = 20,
+    split: str = "iid",
+    window: str | None = None,
+    learner: str | None = None,
+    epochs: int | None = None,
+    stack: bool = False,
+    seed: int | None = None,
+    group: str | None = None,
+    rule: str | Rule | Sequence[str | Rule] = (),
+    workers: int | None = None,
+    device: str = "auto",
+    study: str | Path | Settings | None = None,
+    out: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Simulation:
+    """Train each client's member, pool them in the folder `out`, and score every rule on the test part.
+
+    The arguments are the command's options. Calling it again resumes, and trains only what is missing.
+
+    >>> result = fedfrag.simulate("fashion-mnist", clients=20, split="dirichlet:0.1")
+    >>> result.accuracy, result.rules["soft"], result.bytes.up
+    """
+    started = time.perf_counter()
+    machine = Machine.checked(workers, device, progress)
+    extra = resolve(*several(rule))
+    if builtin.STACKED in extra and not stack:
+        raise FedfragError("The stacked vote needs one more exchange. Add --stack.")
+    scenario = Scenario.read(
+        dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
+    )
+    folder = Path(out).expanduser() if out else Path("studies", scenario.folder_name())
+    store = open_study(scenario, folder)
+
+    training_started, trained = time.perf_counter(), clients - len(store.sites())
+    with deal(scenario, machine) as sites:
+        sites.fill(store)
+        training_seconds = time.perf_counter() - training_started
+        if stack:
+            sites.stack(store)
+
+    machine.progress("Voting", 0, 1)
+    default = builtin.STACKED if stack else builtin.DEFAULT
+    vote, test = Vote(store.snapshot(), store.study, machine.workers), scenario.test
+    tally = vote(test.pixels, resolve(*builtin.RULES, default) | extra)
+    machine.progress("Voting", 1, 1)
+    accuracies = {
+        name: float(np.mean(found.argmax(axis=1) == test.labels)) for name, found in tally.probabilities.items()
+    }
+    members = (tally.members == test.labels).mean(axis=1)
+    cost = store.total_cost(stack)
+    notes = scenario.notes()
+    if unjudged := vote.unjudged(default):
+        notes += (
+            f"No site can tell these from most other classes, so the vote will rarely name them: {listing(unjudged)}.",
+        )
+    result = Simulation(
+        study=str(folder),
+        accuracy=accuracies[default],
+        rule=default,
+        rules=accuracies,
+        members=len(members),
+        best_member=float(members.max()),
+        worst_member=float(members.min()),
+        bytes=Bytes(cost.up, cost.down),
+        seconds=time.perf_counter() - started,
+        training_seconds=training_seconds,
+        trained_sites=trained,
+        unjudged_classes=unjudged,
+        setup=scenario.setup(),
+        notes=notes,
+    )
+    write_json(folder / "reports" / ("simulate-stacked.json" if stack else "simulate.json"), asdict(result))
+    return result

@@ -1,0 +1,99 @@
+"""A scenario's sites, ready to be driven by a strategy."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from flwr.app import Context, RecordDict
+
+from fedfrag.data.fragments import write_fragments
+from fedfrag.federation import server, wire
+from fedfrag.federation.meter import Meter
+from fedfrag.federation.strategies import Exchange, OneUpload, Stacking
+from fedfrag.pool.store import Cost, Store
+from fedfrag.simulation import workers
+from fedfrag.simulation.grid import ExecutorGrid
+from fedfrag.simulation.scenario import Scenario
+
+# Hears what is being done, how many of its steps are finished, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a run is carried out, as against what it computes."""
+
+    workers: int
+    device: str
+    progress: Progress
+
+    @classmethod
+    def checked(cls, count: int | None, device: str, progress: Progress | None) -> Self:
+        return cls(workers.worker_count(count, device), device, progress or (lambda *_: None))
+
+
+class Network:
+    """One method's link to the sites: a metered grid, on which node n is site n."""
+
+    def __init__(self, nodes: ExecutorGrid) -> None:
+        self._nodes, self.grid = nodes, Meter(nodes)
+
+    def cost_of(self, node: int) -> Cost:
+        return Cost(self.grid.up[node], self.grid.down[node], self._nodes.cpu_seconds[node])
+
+    def cost(self) -> Cost:
+        return Cost.total(map(self.cost_of, self.grid.get_node_ids()))
+
+
+@dataclass(frozen=True)
+class Sites:
+    scenario: Scenario
+    machine: Machine
+    fragments: Path
+    executor: Executor
+
+    def connect(self, on_reply: Callable[[], None] = lambda: None) -> Network:
+        """A new network: no bytes counted yet, and no state at the sites."""
+        fragments, study = self.scenario.fragments, self.scenario.study.model_dump_json()
+        shared = {"fragments": str(self.fragments), "device": self.machine.device}
+        contexts = {
+            site: Context(wire.RUN_ID, site, {"site": site, **shared}, RecordDict(), {"study": study})
+            for site in sorted(range(len(fragments)), key=lambda site: -len(fragments[site]))
+        }
+        return Network(ExecutorGrid(self.executor, contexts, on_reply))
+
+    def fill(self, store: Store, label: str = "Training") -> None:
+        """Have the sites whose members the pool lacks train and upload them."""
+        self._exchange(OneUpload, store, label, len(store.sites()))
+
+    def stack(self, store: Store, label: str = "Stacking") -> None:
+        if not store.snapshot().stacker:
+            self._exchange(Stacking, store, label, len(store.costs("sums")))
+
+    def _exchange(self, kind: type[Exchange], store: Store, label: str, done: int) -> None:
+        counter = count(done)
+
+        def advance() -> None:
+            self.machine.progress(label, next(counter), self.scenario.clients)
+
+        advance()
+        network = self.connect(advance)
+        sites = {node: node for node in network.grid.get_node_ids()}
+        server.run(kind(store, sites, network.cost_of), network.grid)
+
+
+@contextmanager
+def deal(scenario: Scenario, machine: Machine) -> Iterator[Sites]:
+    """Put each site's images where the workers can map them, for as long as the block lasts."""
+    executor = workers.executor(machine.workers)
+    with workers.scratch_folder() as folder:
+        try:
+            write_fragments(folder, scenario.dataset.images, scenario.fragments, scenario.study)
+            yield Sites(scenario, machine, folder, executor)
+        except BaseException:
+            workers.stop(executor)
+            raise

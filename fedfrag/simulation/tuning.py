@@ -1,0 +1,102 @@
+"""Tuning the many-round baselines on the images that the sites hold out, never on the test part."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from fedfrag.data.fragments import read_all
+from fedfrag.errors import FedfragError
+from fedfrag.simulation.resuming import remembered
+from fedfrag.simulation.rounds import Baselines
+from fedfrag.simulation.sites import Sites
+
+# One setting at a time climbs its ladder from the default, for as long as it gains.
+_LADDERS: list[tuple[str, str, list[float]]] = [
+    ("fedavg", "balance", [False, True]),
+    ("fedavg", "learning_rate", [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]),
+    ("fedavg", "decay", [0.03, 0.1, 0.3, 1.0]),
+    ("fedavg", "epochs", [1, 2, 4, 8]),
+    ("fedprox", "proximal_mu", [0.001, 0.01, 0.1, 1.0]),
+    ("fedavg-one-round", "one_round_rate", [0.003, 0.01, 0.03, 0.1]),
+]
+_ROUNDINGS = [2.0, 1.0, 0.5]
+_ROUNDING_MAY_COST = 0.005
+
+
+class Trial(BaseModel):
+    method: str
+    settings: dict[str, object]
+    validation_accuracy: float
+
+
+class Tuning(BaseModel):
+    format: Literal[1] = 1
+    settings: Baselines
+    budget: str = "They were set by hand."
+    trials: list[Trial] = []
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        except (ValidationError, UnicodeDecodeError) as error:
+            raise FedfragError(f"{path} does not hold tuned settings. Name a comparison's tuning.json.") from error
+
+    def note(self) -> str:
+        s = self.settings
+        return (
+            f"FedAvg's settings: learning rate {s.learning_rate}, decaying to {s.decay:.0%} of that; local epochs: "
+            f"{s.epochs}; {'balanced' if s.balance else 'plain'} loss. {self.budget}"
+        )
+
+
+def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path) -> Tuning:
+    """Each trial is the whole schedule, squeezed into a fifth of the rounds."""
+    validation = read_all(sites.fragments, held=True)
+    if not len(validation):
+        raise FedfragError("No images are held out to tune FedAvg on. Raise held_out in the study file.")
+    length, most_epochs = min(rounds, max(2, rounds // 5)), max(2, rounds // 10)
+    trials: dict[str, Trial] = {}
+
+    def score(method: str, settings: Baselines) -> float:
+        def run() -> float:
+            curve = settings.run(method, sites, length, validation, f"Tuning {method}, trial {len(trials) + 1}").curve
+            return fmean(accuracy for _, accuracy in curve[-max(1, length // 4) :])  # rounds swing under skew
+
+        own = settings.for_method(method)
+        found = remembered(folder, method, [length, own], run)
+        trials[f"{method} {own}"] = Trial(method=method, settings=own, validation_accuracy=found)
+        return found
+
+    best = Baselines()
+    for method, setting, ladder in _LADDERS:
+        if method == "fedavg" or method in methods:
+            rungs = [best.model_copy(update={setting: value}) for value in ladder]
+            rungs = [rung for rung in rungs if rung.epochs <= most_epochs]
+            best = _climb(rungs, rungs.index(best), partial(score, method))
+    if "fedavg-compressed" in methods:  # its aim is bytes, so take the coarsest rounding that keeps up with FedAvg
+        bar = score("fedavg", best) - _ROUNDING_MAY_COST
+        *coarse, finest = (best.model_copy(update={"rounding": step}) for step in _ROUNDINGS)
+        best = next((settings for settings in coarse if score("fedavg-compressed", settings) >= bar), finest)
+    scenario = sites.scenario
+    budget = (
+        f"Tuned in {len(trials)} trials of {length} rounds and at most {most_epochs} local epochs, "
+        f"on {len(validation):,} validation images "
+        f"({scenario.dataset.name}, {scenario.split}, seed {scenario.study.seed}); their bytes are not counted."
+    )
+    return Tuning(settings=best, budget=budget, trials=list(trials.values()))
+
+
+def _climb(rungs: list[Baselines], start: int, score: Callable[[Baselines], float]) -> Baselines:
+    """Go up while that gains; if the first step up does not, go down likewise."""
+    for step in (1, -1):
+        place = start
+        while 0 <= place + step < len(rungs) and score(rungs[place]) < score(rungs[place + step]):
+            place += step
+        if place != start:
+            break
+    return rungs[place]

@@ -1,0 +1,43 @@
+import csv
+import io
+
+import pytest
+
+from fedfrag.reports import tables
+from fedfrag.reports.comparison import Headline, Method, Run
+
+
+def method(*curves):
+    return Method.of([Run(n, c[-1][1], 0.1, c[-1][0], 0, len(c), 1, 1, c) for n, c in enumerate(curves)])
+
+
+def headline(ours, theirs):
+    return Headline.of("fedfrag", "fedavg", {"fedfrag": ours, "fedavg": theirs})
+
+
+def test_the_ratio_is_taken_where_fedavg_first_matches():
+    found = headline(method([[10, 0.8]]), method([[100, 0.7], [200, 0.8], [300, 0.75], [400, 0.83]]))
+    assert (found.ratio, found.lower_bound, found.matched_in) == (20, False, [2])
+    assert "It ends 3.00 points higher" in found.text
+
+
+def test_where_it_never_does_the_ratio_is_a_lower_bound():
+    found = headline(method([[10, 0.8]]), method([[100, 0.7], [200, 0.79]]))
+    assert (found.ratio, found.lower_bound) == (20, True)
+    assert "over 20x" in found.text and "not reached in 2 rounds" in found.text and "higher" not in found.text
+
+
+def test_each_seed_is_matched_with_its_own():
+    found = headline(method([[10, 0.7]], [[10, 0.9]]), method(*[[[100, 0.7], [200, 0.8]]] * 2))
+    assert (found.ratio, found.matched_in, found.lower_bound) == (15, [1, None], True)
+    assert found.ratio_spread == pytest.approx(50**0.5)
+
+
+def test_a_users_method_name_stays_text():
+    methods = {"=my_rules:a&b": method([[10, 0.7]], [[10, 0.9]])}
+    assert r"=my\_rules:a\&b & 80.0 $\pm$ 14.1\%" in tables.latex(methods)
+    rows = list(csv.DictReader(io.StringIO(tables.csv_by_seed(methods))))
+    assert [(row["method"], row["accuracy"]) for row in rows] == [
+        ("'=my_rules:a&b", "0.7"),
+        ("'=my_rules:a&b", "0.9"),
+    ]

@@ -1,0 +1,101 @@
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.serverapp.strategy import FedAvg, FedMedian
+from PIL import Image
+
+import fedfrag
+from fedfrag import FedfragError, Settings
+from fedfrag.data.images import Images
+from fedfrag.simulation.methods import NAMES
+
+RUN = {
+    "clients": 4,
+    "split": "dirichlet:1",
+    "rounds": 4,
+    "study": Settings(epochs=3, members_per_site=1),
+    "device": "cpu",
+}
+
+
+@pytest.fixture(scope="module")
+def compared(small, tmp_path_factory):
+    return fedfrag.compare(small, **RUN, out=tmp_path_factory.mktemp("comparison"))
+
+
+def test_every_method_learns_and_is_metered(compared):
+    methods = compared.methods
+    assert list(methods) == list(NAMES)
+    assert all(method.accuracy > 0.6 for name, method in methods.items() if name != "fedavg-one-round")
+    assert [method.exchanges for method in methods.values()] == [1, 2, 4, 4, 4, 1, 0, 1, 1]
+    assert all(method.curve[-1] == [method.bytes, method.accuracy] for method in methods.values())
+    assert methods["local-only"].bytes == 0 < methods["fedfrag"].bytes < methods["fedavg"].bytes / 40
+    assert methods["fedavg-one-round"].bytes == pytest.approx(methods["fedavg"].bytes / 4, rel=0.001)
+    for way in ("bytes_up", "bytes_down"):
+        assert getattr(methods["fedavg-compressed"], way) < getattr(methods["fedavg"], way) / 6
+
+
+def test_fedfrag_is_what_simulate_runs(compared, small):
+    alone = fedfrag.simulate(small, **{key: value for key, value in RUN.items() if key != "rounds"})
+    assert (alone.accuracy, alone.bytes.up) == (
+        compared.methods["fedfrag"].accuracy,
+        compared.methods["fedfrag"].bytes_up,
+    )
+
+
+def test_the_files_agree_with_the_result(compared):
+    folder = Path(compared.folder)
+    assert (
+        json.loads((folder / "results.json").read_text())["methods"]["fedavg"]["curve"]
+        == compared.methods["fedavg"].curve
+    )
+    assert "fedavg-compressed &" in (folder / "results.tex").read_text()
+    assert Image.open(folder / "accuracy-against-bytes.png").width > 500
+    partition = json.loads((folder / "seed-0" / "partition.json").read_text())
+    assert sorted(np.concatenate([*partition["clients"], partition["test"]])) == list(range(2500))
+
+
+def test_a_second_run_resumes_and_can_add_a_seed(compared, small):
+    steps = []
+    again = fedfrag.compare(small, **RUN, out=compared.folder, progress=lambda *step: steps.append(step))
+    assert not steps and replace(again, seconds=0) == replace(compared, seconds=0)
+    more = fedfrag.compare(small, **RUN, methods="fedfrag,fedavg", seeds=2, out=compared.folder)
+    assert more.methods["fedavg"].runs[0] == compared.methods["fedavg"].runs[0]
+    assert more.methods["fedavg"].accuracy_spread > 0
+    with Path(compared.folder, "results.csv").open() as file:
+        assert [row["seed"] for row in csv.DictReader(file)] == ["0", "1", "0", "1"]
+
+
+def test_tuning_picks_the_best_trial_and_ignores_the_test_part(compared, save_npz, train, test):
+    trials = [trial for trial in compared.tuning["trials"] if trial["method"] == "fedavg"]
+    best = max(trials, key=lambda trial: trial["validation_accuracy"])["settings"]
+    assert all(compared.tuning["settings"][key] == best[key] for key in ("learning_rate", "decay", "epochs", "balance"))
+    scrambled = save_npz(train[np.arange(2000)], Images(test.pixels[:500], test.labels[500:1000]))
+    assert fedfrag.compare(scrambled, **RUN, methods="fedavg", workers=1).tuning["trials"] == trials
+
+
+def test_the_users_own_rule_and_strategies(compared, small):
+    Path("mine.py").write_text("def boldest(logits):\n    return logits.max(axis=0)\n")
+    own = [
+        "fedfrag",
+        "mine.py:boldest",
+        FedMedian,
+        FedAvg(fraction_evaluate=0),
+        "flwr.serverapp.strategy:FedAdam",
+    ]
+    result = fedfrag.compare(small, **RUN, methods=own, tuning=Path(compared.folder, "tuning.json"))
+    assert result.methods["FedAvg"].curve == compared.methods["fedavg"].curve
+    assert result.methods["mine.py:boldest"].bytes == result.methods["fedfrag"].bytes
+    assert result.methods["FedMedian"].exchanges == 8  # by default it also has the sites evaluate
+    assert [headline.baseline for headline in result.headlines] == ["FedMedian", "FedAvg", own[-1]]
+
+
+def test_a_strategy_that_would_wait_for_ever_is_refused(compared, small):
+    with pytest.raises(FedfragError, match="needs 9 clients"):
+        fedfrag.compare(
+            small, **RUN, methods=[FedAvg(min_available_nodes=9)], tuning=Path(compared.folder, "tuning.json")
+        )

@@ -1,0 +1,120 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fedfrag
+from fedfrag import FedfragError, Settings
+from fedfrag.data.images import Images
+
+SKEWED = {"clients": 8, "split": "dirichlet:0.2", "epochs": 6, "device": "cpu"}
+
+
+def ids(folder):
+    return [member.id for member in fedfrag.load(folder).members()]
+
+
+def test_the_default_rule_beats_the_members_and_the_plain_vote_under_skew(simulated):
+    assert simulated.accuracy == simulated.rules["pairwise"] > 0.75
+    assert simulated.accuracy > max(simulated.best_member, simulated.rules["soft"])
+
+
+def test_the_meter_counts_the_members_and_their_envelopes(simulated):
+    files = sum(member.bytes for member in fedfrag.load(simulated.study).members())
+    assert files < simulated.bytes.up < files + 8 * 200 < 8 * 20_000
+    assert 0 < simulated.bytes.down < 8 * 1000
+
+
+def test_one_worker_and_a_resumed_run_give_the_same_members_byte_for_byte(small, simulated):
+    def interrupt(label, done, total):
+        if done == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fedfrag.simulate(small, **SKEWED, workers=1, out="study", progress=interrupt)
+    kept = len(ids("study"))
+    resumed = fedfrag.simulate(small, **SKEWED, workers=1, out="study")
+    assert 0 < kept == 8 - resumed.trained_sites < 8
+    assert ids("study") == ids(simulated.study)
+    assert (resumed.bytes, resumed.rules) == (simulated.bytes, simulated.rules)
+
+
+def test_nothing_is_overwritten(small, simulated, tmp_path):
+    before = {path: path.read_bytes() for path in Path(simulated.study).rglob("*.*")}
+    with pytest.raises(FedfragError, match="differs in: seed"):
+        fedfrag.simulate(small, **SKEWED, seed=1, out=simulated.study)
+    assert {path: path.read_bytes() for path in Path(simulated.study).rglob("*.*")} == before
+    (tmp_path / "thesis.txt").write_text("mine")
+    with pytest.raises(FedfragError, match="already exists"):
+        fedfrag.simulate(small, out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_own_rules_and_the_stack_need_no_retraining(small, simulated):
+    shutil.copytree(simulated.study, "study")
+
+    def soft(logits, class_counts):
+        return np.average(np.exp(logits), axis=0, weights=class_counts.sum(axis=1))
+
+    again = fedfrag.simulate(small, **SKEWED, rule=soft, stack=True, out="study")
+    assert again.trained_sites == 0 and again.rules["soft"] == simulated.rules["soft"]
+    assert again.accuracy == again.rules["stacked"] >= simulated.accuracy
+    assert again.bytes.down > 8 * 0.9 * simulated.bytes.up
+    pool = fedfrag.load("study")
+    assert pool.evaluate(small, soft).accuracy == again.rules["soft-2"]
+    assert (pool.evaluate(small).rule, pool.evaluate(small).accuracy) == ("stacked", again.accuracy)
+
+
+def test_a_set_without_a_test_part_is_never_scored_on_its_training_images(class_folders):
+    result = fedfrag.simulate(class_folders, clients=2, group=r"^(\d+)_")
+    assert result.accuracy > 0.8 and "no test part" in result.notes[0]
+    scores = fedfrag.load(result.study).evaluate(class_folders)
+    assert (scores.images, scores.accuracy) == (24, result.accuracy)
+
+
+def test_files_and_arrays_get_the_same_answers(simulated, test, tmp_path):
+    for number in range(3):
+        Image.fromarray(test.pixels[number, 0]).save(tmp_path / f"{number}.png")
+    pool = fedfrag.load(simulated.study)
+    from_files, from_array = pool.predict(tmp_path), pool.predict(test.pixels[:3, 0] / 255)
+    assert [p.probabilities for p in from_files] == [p.probabilities for p in from_array]
+    assert [Path(p.path).name for p in from_files] == ["0.png", "1.png", "2.png"]
+
+
+def test_colour_images_of_any_shape():
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2
+    images = rng.integers(128, size=(200, 45, 90, 3)) + 100 * np.eye(3, dtype=int)[labels][:, None, None]
+    np.savez("colours.npz", images=images, labels=labels)
+    result = fedfrag.simulate("colours.npz", clients=2, study=Settings(members_per_site=1))
+    assert (result.setup.image_size, result.setup.channels, result.accuracy) == ((32, 64), 3, 1)
+
+
+def test_classes_that_no_site_holds_are_named(small):
+    result = fedfrag.simulate(small, clients=3, split="classes:2", study=Settings(members_per_site=1))
+    assert len(result.unjudged_classes) == 4 and result.unjudged_classes[0] in result.notes[-1]
+    assert result.accuracy > 0.45
+
+
+def test_sites_of_one_class_each_are_told_apart_by_their_profiles(small):
+    result = fedfrag.simulate(small, clients=10, split="classes:1")
+    assert result.accuracy > 0.65 and not result.unjudged_classes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_stack_is_not_fooled_by_members_that_know_their_images_by_heart(save_npz, train, test, seed):
+    data = save_npz(train[np.arange(300) + 300 * seed], test)
+    result = fedfrag.simulate(data, clients=3, epochs=30, stack=True, seed=seed)
+    assert result.rules["stacked"] >= result.rules["pairwise"] - 0.01
+
+
+def test_stacking_a_hundred_classes_costs_under_a_megabyte_a_site(train):
+    pairs = Images(
+        np.concatenate([train.pixels, np.roll(train.pixels, 7, 0)], 3),
+        10 * train.labels + np.roll(train.labels, 7),
+    )
+    np.savez("pairs.npz", images=pairs.pixels[..., ::2], labels=pairs.labels)
+    result = fedfrag.simulate("pairs.npz", clients=4, epochs=4, stack=True)
+    assert result.bytes.up + result.bytes.down < 4 * 1_000_000
+    assert result.rules["stacked"] >= result.rules["pairwise"] - 0.01 > 0.4
