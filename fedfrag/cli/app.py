@@ -1,0 +1,147 @@
+"""The `fedfrag` command. Each subcommand loads the library only when it runs, so that help is instant."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import click
+import typer
+
+import fedfrag
+from fedfrag.cli import options as o
+from fedfrag.errors import FedfragError
+
+app = typer.Typer(
+    help="Federated image classification in one upload.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+pool = typer.Typer(help="Look into a study's pool.", no_args_is_help=True)
+app.add_typer(pool, name="pool")
+
+
+@app.command()
+def simulate(
+    clients: o.Clients = 20,
+    dataset: o.Dataset = "sample",
+    split: o.Split = "iid",
+    window: o.Window = None,
+    learner: o.Learner = None,
+    epochs: o.Epochs = None,
+    stack: Annotated[bool, typer.Option("--stack", help="Fit the stacked vote, in one more exchange.")] = False,
+    seed: o.Seed = None,
+    group: o.Group = None,
+    rule: o.OwnRules = None,
+    workers: o.Workers = None,
+    device: o.Device = "auto",
+    study: o.StudyFile = None,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Train a member at each client, pool them, and score the vote."""
+    from fedfrag.cli import printing
+
+    with printing.progress_bars() as progress:
+        result = fedfrag.simulate(
+            dataset, clients=clients, split=split, window=window, learner=learner, epochs=epochs, stack=stack,
+            seed=seed, group=group, rule=rule or (), workers=workers, device=device, study=study, out=out,
+            progress=progress,
+        )  # fmt: skip
+    (printing.as_json if json else printing.simulation)(result)
+
+
+@app.command()
+def compare(
+    clients: o.Clients = 20,
+    dataset: o.Dataset = "sample",
+    split: o.Split = "iid",
+    methods: Annotated[str | None, typer.Option(help=o.METHODS, metavar="NAME,NAME", show_default="all")] = None,
+    rounds: Annotated[int, typer.Option(help="Rounds for FedAvg and its kin.")] = 10,
+    seeds: Annotated[int, typer.Option(help="How many seeds to run, counting up from --seed.")] = 1,
+    tuning: Annotated[Path | None, typer.Option(help="Reuse another comparison's tuning.json.", metavar="FILE")] = None,
+    window: o.Window = None,
+    learner: o.Learner = None,
+    epochs: o.Epochs = None,
+    stack: Annotated[bool, typer.Option("--stack", help="Add fedfrag-stacked to --methods.")] = False,
+    seed: o.Seed = None,
+    group: o.Group = None,
+    rule: o.OwnRules = None,
+    workers: o.Workers = None,
+    device: o.Device = "auto",
+    study: o.StudyFile = None,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Set one upload against FedAvg and other baselines, in accuracy and bytes."""
+    from fedfrag.cli import printing
+
+    with printing.progress_bars() as progress:
+        result = fedfrag.compare(
+            dataset, methods=methods, rounds=rounds, seeds=seeds, tuning=tuning, clients=clients, split=split,
+            window=window, learner=learner, epochs=epochs, stack=stack, seed=seed, group=group, rule=rule or (),
+            workers=workers, device=device, study=study, out=out, progress=progress,
+        )  # fmt: skip
+    (printing.as_json if json else printing.comparison)(result)
+
+
+@app.command()
+def predict(
+    study: o.StudyFolder,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.", show_default=False)],
+    rule: o.Rule = None,
+    json: o.Json = False,
+) -> None:
+    """Classify images by a study's pool."""
+    from fedfrag.cli import printing
+
+    (printing.as_json if json else printing.predictions)(fedfrag.load(study).predict(images, rule))
+
+
+@app.command()
+def evaluate(study: o.StudyFolder, dataset: o.Dataset, rule: o.Rule = None, json: o.Json = False) -> None:
+    """Score a study's pool on labelled images."""
+    from fedfrag.cli import printing
+
+    (printing.as_json if json else printing.evaluation)(fedfrag.load(study).evaluate(dataset, rule))
+
+
+@pool.command("list")
+def list_members(study: o.StudyFolder, json: o.Json = False) -> None:
+    """List the members."""
+    from fedfrag.cli import printing
+
+    (printing.as_json if json else printing.members)(fedfrag.load(study).members())
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a console may lack a class name's letters
+    # Members run side by side on a thread each, and BLAS's own threads would only spin against them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        status = app(prog_name="fedfrag", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+        status = 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "fedfrag"
+        status = _fail(f"{error.format_message()} See `{command} --help`.", 2)
+    except FedfragError as error:
+        status = _fail(str(error), 1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        status = _fail(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.", 1)
+    if status == 130:
+        _fail("Interrupted. Run the same command again to resume.", status)
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    print("fedfrag:", " ".join(message.splitlines()), file=sys.stderr)
+    return status

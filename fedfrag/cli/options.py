@@ -1,0 +1,36 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_DATASET = "sample, mnist, fashion-mnist or cifar10; or a folder, CSV, .npz or Parquet file."
+_RULE = "soft, majority, winner-soft, winner-majority, weighted, pairwise, stacked, or your module:function."
+METHODS = (
+    "Any of fedfrag, fedfrag-stacked, fedavg, fedprox, fedavg-compressed, fedavg-one-round, local-only, "
+    "uncropped, centralized; or your rule or Flower strategy as module:name."
+)
+
+Clients = Annotated[int, Option(help="Number of sites.")]
+Dataset = Annotated[str, Option(help=_DATASET, metavar="NAME|PATH")]
+Split = Annotated[str, Option(help="iid, dirichlet:0.1, classes:2 or bootstrap:10000.")]
+Window = Annotated[str | None, Option(help="Pixels (18-22, 16x24) or a share of the side.", show_default="0.82-0.86")]
+Learner = Annotated[str | None, Option(help="The model family.", show_default="cnn")]
+Epochs = Annotated[int | None, Option(help="Epochs for each member.", show_default="10; 20 for colour")]
+Seed = Annotated[int | None, Option(help="Fixes the split, the windows and the training.", show_default="0")]
+Group = Annotated[
+    str | None,
+    Option(
+        help="Keeps one patient's images together: a column, or a pattern for file names.",
+        metavar="COLUMN|REGEX",
+    ),
+]
+OwnRules = Annotated[list[str] | None, Option("--rule", help="Also score your rule.", metavar="MODULE:FUNCTION")]
+Workers = Annotated[int | None, Option(help="Processes that train.", show_default="the usable cores")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+StudyFile = Annotated[Path | None, Option(help="A TOML file of settings. Options override it.", metavar="FILE")]
+Out = Annotated[Path | None, Option(help="Folder to write, or to resume.", show_default="named after the run")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+StudyFolder = Annotated[Path, Argument(help="A study folder.", show_default=False)]
+Rule = Annotated[str | None, Option(help=_RULE, show_default="stacked if the pool has it, else pairwise")]

@@ -1,0 +1,156 @@
+"""Results as text for the terminal."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+
+if TYPE_CHECKING:
+    from fedfrag.pool.metrics import Evaluation, Interval
+    from fedfrag.pool.prediction import MemberInfo, Prediction
+    from fedfrag.reports.comparison import Comparison
+    from fedfrag.reports.setup import Setup
+    from fedfrag.simulation.simulate import Simulation
+
+from fedfrag.reports.units import percent, size
+
+_WIDEST_MATRIX = 25
+
+
+def as_json(result: object) -> None:
+    print(json.dumps(result, default=vars))
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on standard error for the step in hand; or, where that is no terminal, a line for each step."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
+    bars = progress.Progress(
+        *columns, progress.TimeElapsedColumn(), console=console, transient=True, refresh_per_second=2,
+        redirect_stdout=False, disable=not console.is_terminal,
+    )  # fmt: skip
+
+    def show(label: str, done: int, total: int) -> None:
+        if not bars.tasks or bars.tasks[0].description != label:
+            for task in bars.task_ids:
+                bars.remove_task(task)
+            bars.add_task(label)
+        bars.update(bars.task_ids[0], completed=done, total=total)
+        if not console.is_terminal and done and done * 4 // total > (done - 1) * 4 // total:
+            console.out(f"{label}: {done}/{total}", highlight=False)
+
+    with bars:
+        yield show
+
+
+def simulation(result: Simulation) -> None:
+    _setup(result.setup, result.notes)
+    clients = result.setup.clients
+    _table(
+        [
+            (
+                f"{result.members} members alone",
+                f"{percent(result.worst_member)} to {percent(result.best_member)}",
+            )
+        ]
+        + [(name, percent(value) + "  (default)" * (name == result.rule)) for name, value in result.rules.items()]
+        + [
+            (f"Bytes {way}", f"{size(total)} ({size(total / clients)} a client)")
+            for way, total in vars(result.bytes).items()
+        ]
+        + [("Seconds", f"{result.seconds:.1f}"), ("Study folder", result.study)],
+        left=2,
+    )
+    if result.trained_sites < clients:
+        print(f"\nResumed: {clients - result.trained_sites} of {clients} clients had their members there already.")
+
+
+def comparison(result: Comparison) -> None:
+    from fedfrag.reports.tables import rows
+
+    _setup(result.setup, result.notes)
+    _table(rows(result.methods))
+    seeds = f" Means over {len(result.seeds)} seeds, with the standard deviation." * (len(result.seeds) > 1)
+    print(f"Bytes are over all clients.{seeds}\n", *(line.text for line in result.headlines), sep="\n")
+    print(f"\nTook {result.seconds:.0f} s. JSON, CSV, LaTeX, the plot and the partition are in {result.folder}")
+
+
+def predictions(found: list[Prediction]) -> None:
+    rows = [(p.path, p.label, percent(p.probabilities[p.label]), percent(p.agreement)) for p in found]
+    _table([("Image", "Label", "Probability", "Agreement"), *rows], left=2)
+
+
+def members(found: list[MemberInfo]) -> None:
+    window = "{height}x{width} at {top},{left}".format_map
+    rows = [(m.id, m.learner, window(m.window), m.site, m.samples, percent(m.accuracy), m.bytes) for m in found]
+    _table([("Id", "Learner", "Window", "Site", "Samples", "Held-out accuracy", "Bytes"), *rows], left=3)
+
+
+def evaluation(result: Evaluation) -> None:
+    print(*result.notes, f"{result.images:,} images, rule {result.rule}, 95% intervals in brackets.\n", sep="\n")
+    _table(
+        [
+            ("Accuracy", _within(result.accuracy, result.accuracy_interval)),
+            ("Balanced accuracy", _within(result.balanced_accuracy, result.balanced_accuracy_interval)),
+        ]
+    )
+    print()
+    rows = [
+        (
+            name,
+            scores.images,
+            _within(scores.sensitivity, scores.sensitivity_interval),
+            _within(scores.specificity, scores.specificity_interval),
+            _within(scores.auc, scores.auc_interval),
+        )
+        for name, scores in result.per_class.items()
+    ]
+    _table([("Class", "Images", "Sensitivity", "Specificity", "AUC"), *rows])
+    if len(result.classes) > _WIDEST_MATRIX:
+        print("\nThe confusion matrix is too wide for a terminal; --json has it.")
+        return
+    print("\nConfusion: a row for each true class, a column for each answer.")
+    matrix = [(f"[{i}] {name}", *result.confusion[i]) for i, name in enumerate(result.classes)]
+    _table([("", *(f"[{i}]" for i in range(len(matrix)))), *matrix])
+
+
+def _setup(setup: Setup, notes: Iterable[str]) -> None:
+    (height, width), colour = (
+        setup.image_size,
+        "colour (3 channels)" if setup.channels == 3 else "grey (1 channel)",
+    )
+    print(
+        f"{setup.dataset}: {setup.training_images:,} training and {setup.test_images:,} test images, "
+        f"{len(setup.classes)} classes, {height}x{width}, {colour}",
+        f"Clients: {setup.clients}, {setup.split}. Members a client: {setup.members_per_site}. "
+        f"Windows: {setup.windows}. Epochs: {setup.epochs}{', with mirroring' * setup.flip}. Seed: {setup.seed}.",
+        *notes,
+        "",
+        sep="\n",
+    )
+
+
+def _within(value: float | None, interval: Interval | None) -> str:
+    return f"{percent(value)} [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else "-"
+
+
+def _table(rows: Sequence[Sequence[object]], left: int = 1) -> None:
+    """Plain columns, the first `left` of them flush left. A rich Table would cut paths to fit the terminal."""
+    cells = [["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = (cell + gap if i < left else gap + cell for i, (cell, gap) in enumerate(zip(row, gaps, strict=True)))
+        print("  ".join(padded).rstrip())
