@@ -16,8 +16,8 @@ from fedfrag.pool.committee import Committee
 from fedfrag.pool.rules import Array, softmax
 from fedfrag.study import FEWEST_IMAGES
 
-RIDGE = 1.0  # times the width over the images, on features of unit variance
-_TEMPERATURE = 4
+_RIDGE = 0.5  # times the width over the images, on features of unit variance
+_TEMPERATURE = 6  # the columns are far from Gaussian, so the discriminant is much surer than it is right
 _IMAGES_A_COLUMN = 5  # at which the stacker and the default rule count the same
 
 
@@ -103,9 +103,12 @@ class Stacker:
         within = (squares - totals.T @ means) / images
         variances = np.maximum(np.diag(squares) / images - centre**2, 0) + 1e-8
         # The floor keeps the ridge above the rounding of the packed correlations.
-        ridge = max(RIDGE * width / images, 3e-4) * np.diag(variances)
-        weights = np.linalg.solve(within + ridge, (means - centre).T)
-        return cls(weights, -((means + centre).T * weights).sum(axis=0) / 2, counts)
+        ridge = max(_RIDGE * width / images, 3e-4) * np.diag(variances)
+        precision = np.linalg.inv(within + ridge)
+        weights = precision @ (means - centre).T
+        # A mean of few images is noisy, which puts every new image further from it, by this much on average.
+        noise = np.sum(precision * within) / np.maximum(counts, 1)
+        return cls(weights, (noise - ((means + centre).T * weights).sum(axis=0)) / 2, counts)
 
     def __call__(self, features: Array, default: Array) -> Array:
         """Probabilities. `default` are those of the default rule, which it leans on where sums are thin.
