@@ -16,7 +16,7 @@ MAX_CLASSES = 1000
 FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: (v, v) if isinstance(v, int) else v)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: (v, v) if isinstance(v, int | str) else v)]
 Names = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v),

@@ -58,16 +58,18 @@ class Dataset:
 
     def under(self, classes: Sequence[str]) -> Self:
         """The same data, labelled by a study's `classes`. Names are matched, so a missing class shifts none."""
-        places = {_plain(name): place for place, name in enumerate(classes)}
+        places = {plain(name): place for place, name in enumerate(classes)}
+        notes = self.notes
         if self.numbered and not any(name.isdecimal() for name in classes):
             places = {str(place): place for place in range(len(classes))}
+            notes += (f'{self.name} has numbers for labels, read in the study\'s order: 0 is "{classes[0]}".',)
         for name in self.classes:
-            if _plain(name) not in places:
+            if plain(name) not in places:
                 raise FedfragError(
                     f'"{name}" in {self.name} is not a class of this study. ' + suggestion(name, classes, "classes")
                 )
-        labels = np.array([places[_plain(name)] for name in self.classes])[self.images.labels]
-        return replace(self, classes=tuple(classes), images=replace(self.images, labels=labels))
+        labels = np.array([places[plain(name)] for name in self.classes])[self.images.labels]
+        return replace(self, classes=tuple(classes), images=replace(self.images, labels=labels), notes=notes)
 
 
 def allocate(shape: tuple[int, ...]) -> Pixels:
@@ -82,11 +84,12 @@ def number_classes(labels: NDArray[Any]) -> tuple[tuple[str, ...], Indexes]:
     """Class names in a fixed order, and each label's place among them. Letter case makes no new class."""
     values, places = np.unique(labels, return_inverse=True)
     written = [unicodedata.normalize("NFC", str(value)).strip() for value in values]
-    spelling = {_plain(name): name for name in written}
+    spelling = {plain(name): name for name in written}
     keys = sorted(spelling, key=lambda key: (0, int(key), key) if key.isdecimal() else (1, 0, key))
     order = {key: place for place, key in enumerate(keys)}
-    return tuple(spelling[key] for key in keys), np.array([order[_plain(name)] for name in written])[places]
+    return tuple(spelling[key] for key in keys), np.array([order[plain(name)] for name in written])[places]
 
 
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
+def plain(name: str) -> str:
+    """What is left of a name when the ways of typing it are taken away."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedfrag.data import arrays, folders, named, tables
 from fedfrag.data.decoding import decode
-from fedfrag.data.images import Dataset, Images, Indexes, number_classes
+from fedfrag.data.images import Dataset, Images, Indexes, number_classes, plain
 from fedfrag.data.listing import Listing
 from fedfrag.errors import FedfragError, listing, suggestion
 from fedfrag.study import Settings
@@ -40,7 +40,7 @@ def read_dataset(source: str | Path, settings: Settings, group: str | None = Non
         is_test = ~is_test
     dataset = Dataset(name, classes, images, is_test, found.labels.dtype.kind in "iu", notes)
     if names and not (settings.classes and all(map(str.isdecimal, settings.classes))):
-        dataset = replace(dataset.under(names), numbered=False)
+        dataset = replace(dataset.under(names), numbered=False, notes=notes)
     return dataset.under(settings.classes) if settings.classes else dataset
 
 
@@ -76,7 +76,7 @@ def _groups(found: Listing, group: str, name: str) -> Indexes:
     """A number for each image. One with an empty cell, or a name that doesn't match, is a group alone."""
     columns = {column.casefold(): cells for column, cells in found.columns.items()}
     if group.casefold() in columns:
-        keys = list(columns[group.casefold()])
+        keys = [plain(cell) for cell in columns[group.casefold()]]
     else:
         try:
             pattern = re.compile(group)

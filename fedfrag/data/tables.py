@@ -16,6 +16,8 @@ from fedfrag.errors import FedfragError, listing
 _IMAGE_COLUMNS = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagename")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", "diagnosis", "finelabel")
 _PART_COLUMNS = ("split", "part", "set", "subset")
+# How spreadsheets, R and pandas write a missing value. Taken as text, it would become a class or a group.
+_NO_VALUE = re.compile(r"NA|NULL|NaN|nan|[Nn]/[Aa]|#N/A|#[A-Z/0]+[!?]")
 
 
 def read_csv(path: Path) -> Listing:
@@ -33,7 +35,8 @@ def read_csv(path: Path) -> Listing:
         if not any(cells) or cells == header:
             continue
         where = f"{path}, line {start + 1 + reader.line_num}"
-        row = dict(zip(header, cells + [""] * len(header), strict=False))
+        filled = ["" if _NO_VALUE.fullmatch(cell) else cell for cell in cells]
+        row = dict(zip(header, filled + [""] * len(header), strict=False))
         if any(cells[len(header) :]):
             raise FedfragError(f'{where} has more cells than the header. Quote any text with "{delimiter}".')
         if not (row[image] and row[label]):
@@ -47,8 +50,8 @@ def read_csv(path: Path) -> Listing:
         raise FedfragError(f"{path} has a header and no rows. Add a row for each image.")
     columns = {name: [row[name] for row in rows] for name in header if name}
     labels = np.array(columns[label])
-    if all(re.fullmatch(r"\d{1,9}([.,]0+)?", text) for text in columns[label]):
-        labels = np.array([int(re.split("[.,]", text)[0]) for text in columns[label]])
+    if all(re.fullmatch(r"\d{1,9}([.,]0+)?([Ee]\+?0?\d)?", text) for text in columns[label]):
+        labels = np.array([int(float(text.replace(",", "."))) for text in columns[label]])
     sources = [path.parent / name for name in columns[image]]
     return Listing(sources, labels, np.array(parts), columns[image], columns)
 

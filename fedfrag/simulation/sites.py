@@ -89,7 +89,7 @@ class Sites:
 @contextmanager
 def deal(scenario: Scenario, machine: Machine) -> Iterator[Sites]:
     """Put each site's images where the workers can map them, for as long as the block lasts."""
-    executor = workers.executor(machine.workers)
+    executor = workers.executor(min(machine.workers, scenario.clients))
     with workers.scratch_folder() as folder:
         try:
             write_fragments(folder, scenario.dataset.images, scenario.fragments, scenario.study)

@@ -1,5 +1,6 @@
 """The processes that play the sites."""
 
+import atexit
 import gc
 import os
 import re
@@ -78,3 +79,4 @@ def _start_worker() -> None:
     import_module("fedfrag.learners.trainer")
     gc.freeze()
     gc.enable()
+    atexit.register(os._exit, 0)  # the command would otherwise wait a second for torch to unload
