@@ -1,7 +1,9 @@
 """The error that users are meant to read."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class FedfragError(Exception):
@@ -19,3 +21,9 @@ def suggestion(name: str, known: Iterable[str], plural: str) -> str:
     close = get_close_matches(name.casefold(), by_folded, n=1)
     guess = f'Did you mean "{by_folded[close[0]]}"? ' if close else ""
     return f"{guess}The {plural} are: {listing(by_folded.values())}."
+
+
+def failure(error: Exception) -> str:
+    """An error in the user's own code, and the line that raised it."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error}; {Path(place.filename).name}, line {place.lineno}"

@@ -4,7 +4,7 @@ import hashlib
 import json
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -57,23 +57,35 @@ class Settings(BaseModel):
             raise ValueError("there must be at least two, all different")
         return classes
 
+    if not TYPE_CHECKING:  # which would lose the fields' signature
+
+        def __init__(self, /, **values):
+            try:
+                super().__init__(**values)
+            except ValidationError as error:
+                raise FedfragError(self._problems(error, values)) from None
+
+    @classmethod
+    def _problems(cls, error: ValidationError, values: dict[str, Any]) -> str:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = str(problem["loc"][0])
+            if problem["type"] == "extra_forbidden":
+                text = f'"{key}" is not a setting. {suggestion(key, cls.model_fields, "settings")}'
+            elif key in values:
+                text = f"{key} = {values[key]!r} is wrong: {problem['msg'].removeprefix('Value error, ')}."
+            else:
+                text = f"{key} is missing; add it."
+            problems.setdefault(key, text)
+        return " ".join(problems.values())
+
     @classmethod
     def checked(cls, values: dict[str, Any], source: str) -> Self:
         """Build from `values`, or name all that is wrong with them and the `source` they came from."""
         try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problems: dict[str, str] = {}
-            for problem in error.errors():
-                key = str(problem["loc"][0])
-                if problem["type"] == "extra_forbidden":
-                    text = f'"{key}" is not a setting. {suggestion(key, cls.model_fields, "settings")}'
-                elif key in values:
-                    text = f"{key} = {values[key]!r} is wrong: {problem['msg'].removeprefix('Value error, ')}."
-                else:
-                    text = f"{key} is missing; add it."
-                problems.setdefault(key, text)
-            raise FedfragError(f"{source}: {' '.join(problems.values())}") from None
+            return cls(**values)
+        except FedfragError as error:
+            raise FedfragError(f"{source}: {error}") from None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -41,3 +41,8 @@ def test_a_wrong_file_names_its_faults(tmp_path, content, message):
     (tmp_path / "s.toml").write_bytes(content)
     with pytest.raises(FedfragError, match=message):
         Settings.read(tmp_path / "s.toml")
+
+
+def test_settings_made_in_python_raise_the_same_error():
+    with pytest.raises(FedfragError, match='Did you mean "epochs"'):
+        Settings(epoch=3)

@@ -8,10 +8,14 @@ from typing import Annotated
 
 import click
 import typer
+import typer.core
 
 import fedfrag
 from fedfrag.cli import options as o
 from fedfrag.errors import FedfragError
+
+# Plain help starts quickly, but typer would still load rich to escape its brackets.
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     help="Federated image classification in one upload.",

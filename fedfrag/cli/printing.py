@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
+from fedfrag.errors import listing
+from fedfrag.reports.units import percent, size
+
 if TYPE_CHECKING:
     from fedfrag.pool.metrics import Evaluation, Interval
     from fedfrag.pool.prediction import MemberInfo, Prediction
@@ -16,7 +19,6 @@ if TYPE_CHECKING:
     from fedfrag.reports.setup import Setup
     from fedfrag.simulation.simulate import Simulation
 
-from fedfrag.reports.units import percent, size
 
 _WIDEST_MATRIX = 25
 
@@ -134,6 +136,7 @@ def _setup(setup: Setup, notes: Iterable[str]) -> None:
     print(
         f"{setup.dataset}: {setup.training_images:,} training and {setup.test_images:,} test images, "
         f"{len(setup.classes)} classes, {height}x{width}, {colour}",
+        f"Classes: {listing(setup.classes, 12)}.",
         f"Clients: {setup.clients}, {setup.split}. Members a client: {setup.members_per_site}. "
         f"Windows: {setup.windows}. Epochs: {setup.epochs}{', with mirroring' * setup.flip}. Seed: {setup.seed}.",
         *notes,

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedfrag.data.decoding import as_pixels
-from fedfrag.data.listing import PARTS, Listing, Part
+from fedfrag.data.listing import Listing, Part, part_in
 from fedfrag.errors import FedfragError, listing
 
 _IMAGE_WORDS = frozenset({"x", "images", "image", "imgs", "data"})
@@ -53,7 +53,7 @@ def from_arrays(arrays: Mapping[str, NDArray[Any]], where: str) -> Listing:
     labels: dict[Part, str] = {}
     for name in arrays:
         words = re.split(r"[^a-z0-9]+", name.lower())
-        part: Part = next((PARTS[word] for word in words if word in PARTS), "train")
+        part = part_in(name) or "train"
         for kind, known in ((images, _IMAGE_WORDS), (labels, _LABEL_WORDS)):
             if known.intersection(words) and not {"names", "ids", "paths"}.intersection(words):
                 if part in kind:

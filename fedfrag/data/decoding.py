@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from fedfrag.data.images import Pixels, allocate
 from fedfrag.errors import FedfragError
@@ -29,7 +30,8 @@ class Encoded(NamedTuple):
         return self.name
 
 
-Files = Sequence[Path | Encoded]
+Source = Path | Encoded | Image.Image | Pixels  # as pixels: (channels, height, width)
+Files = Sequence[Source]
 
 
 def decode(sources: Files | Pixels, settings: Settings) -> Pixels:
@@ -71,28 +73,34 @@ def as_pixels(array: NDArray[Any], name: str) -> Pixels:
         )
     if array.dtype == np.uint8:
         return array
-    low, high = array.min(), array.max()
-    if array.dtype == np.uint16 and high > 255:
-        return np.rint(array / np.float32(257)).astype(np.uint8)
-    if not 0 <= low <= high <= 255:
+    low, high, whole = array.min(), array.max(), array.dtype.kind in "iu"
+    if not 0 <= low <= high <= (65_535 if whole else 255):
         raise FedfragError(f"{name} has values from {low} to {high}. Scale them to 0-1 or 0-255.")
-    scale = 255 if array.dtype.kind in "bf" and high <= 1 else 1
+    scale: Any = 255 if high <= 1 else 1
+    if whole:
+        # Scanners put 12 bits in 16-bit files. Each image decides alone, so it reads the same in any batch.
+        tops = np.array([255, 4095, 65_535])
+        scale = 255 / tops[np.searchsorted(tops, array.max(axis=(1, 2, 3), keepdims=True))]
     return np.rint(array * np.float32(scale)).astype(np.uint8)
 
 
 def _look_at(image: Image.Image) -> tuple[tuple[int, int], bool]:
     """Height and width, and whether there is colour: scanners often save grey as RGB."""
-    pixels = np.atleast_3d(np.asarray(image))
-    return (image.height, image.width), bool((pixels != pixels[..., :1]).any())
+    tint = np.ptp(np.atleast_3d(np.asarray(image)), axis=2).max()
+    return (image.height, image.width), bool(tint > 4)  # lossy formats tint grey by a level or two
 
 
-def _open(source: Path | Encoded | Pixels) -> Image.Image:
+def _open(source: Source) -> Image.Image:
     """The image upright, opaque, and as 8-bit grey or RGB."""
     try:
         if isinstance(source, np.ndarray):
             image = Image.fromarray(source[0] if len(source) == 1 else source.transpose(1, 2, 0))
+        elif isinstance(source, Image.Image):
+            image = ImageOps.exif_transpose(source)
         else:
             image = Image.open(io.BytesIO(source.read_bytes() if isinstance(source, Path) else source.content))
+            if isinstance(image, TiffImageFile) and image.is_animated:
+                raise ValueError("it has several pages")
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
     except FileNotFoundError as error:
@@ -100,9 +108,7 @@ def _open(source: Path | Encoded | Pixels) -> Image.Image:
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise FedfragError(f"{source} can't be read as an image ({cause}). Replace or remove it.") from error
-    if image.mode.startswith("I;16"):  # convert() would clip these to white
-        return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    if image.mode in ("I", "F"):
+    if image.mode.startswith(("I", "F")):  # convert() would clip these to white
         return Image.fromarray(as_pixels(np.asarray(image)[None], str(source))[0, 0])
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedfrag.data.listing import PARTS, Listing
+from fedfrag.data.listing import Listing, part_in
 from fedfrag.errors import FedfragError, listing
 
 SUFFIXES = frozenset(
@@ -39,13 +39,12 @@ def is_image(path: Path) -> bool:
 def read_folders(root: Path) -> Listing:
     # "train" may also be a class, beside "bus" and "car": then it has images of its own.
     parted = any(
-        top.is_dir() and PARTS.get(top.name.lower()) == "train" and not any(map(is_image, visible(top)))
-        for top in visible(root)
+        top.is_dir() and part_in(top.name) == "train" and not any(map(is_image, visible(top))) for top in visible(root)
     )
     found, skipped = [], []
     for path in files_under(root):
         steps = path.relative_to(root).parts
-        part = PARTS.get(steps[0].lower()) if parted else "train"
+        part = part_in(steps[0]) if parted else "train"
         if is_image(path) and part and len(steps) > 1 + parted:
             found.append((path, steps[int(parted)], part, "/".join(steps)))
         elif is_image(path) or len(steps) > 1:

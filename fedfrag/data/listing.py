@@ -1,5 +1,6 @@
 """What a reader finds at a path, before any image is decoded."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,6 +23,11 @@ PARTS: dict[str, Part] = {
     "testing": "test",
     "t10k": "test",
 }
+
+
+def part_in(name: str) -> Part | None:
+    """The part that the last such word of a name stands for, as in seg_train or data/test-00000.parquet."""
+    return next((PARTS[word] for word in re.split(r"[^a-z0-9]+", name.lower())[::-1] if word in PARTS), None)
 
 
 @dataclass(frozen=True)

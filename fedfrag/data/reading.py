@@ -30,6 +30,9 @@ def read_dataset(source: str | Path, settings: Settings, group: str | None = Non
     images = Images(decode(found.sources, settings), labels, groups)
 
     notes = found.notes
+    if groups is not None:
+        sizes = np.unique(groups, return_counts=True)[1]
+        notes += (f"--group makes {len(sizes):,} groups, of {sizes.min():,} to {sizes.max():,} images.",)
     is_test = found.parts == "test"
     if not is_test.any():
         is_test = found.parts == "validation"

@@ -48,7 +48,7 @@ class Split:
         if self.kind == "bootstrap":
             return self._draw(unit_of, clients, rng)
         if clients > len(unit_labels):
-            what = "training images" if groups is None else "groups"
+            what = "training images" if groups is None else "groups (check --group)"
             raise FedfragError(f"{clients} clients can't share {len(unit_labels)} {what}. Lower --clients.")
         by_class = [rng.permutation(np.flatnonzero(unit_labels == label)) for label in np.unique(unit_labels)]
         owner = np.full(len(unit_labels), -1)

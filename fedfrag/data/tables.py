@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedfrag.data.decoding import Encoded
-from fedfrag.data.listing import PARTS, Listing, Part
+from fedfrag.data.listing import PARTS, Listing, Part, part_in
 from fedfrag.errors import FedfragError, listing
 
 _IMAGE_COLUMNS = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagename")
@@ -28,6 +28,8 @@ def read_csv(path: Path) -> Listing:
     start, delimiter, header = _find_header(path, lines)
     image, label = _column(header, _IMAGE_COLUMNS), _column(header, _LABEL_COLUMNS)
     part = _column(header, _PART_COLUMNS)
+    if label.lower() != "label" and (rival := _column(set(header) - {label}, _LABEL_COLUMNS)):
+        raise FedfragError(f'{path}: both "{label}" and "{rival}" could be the label. Rename one to "label".')
     rows, parts = [], []
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
@@ -82,8 +84,7 @@ def read_parquet(paths: Sequence[Path], root: Path) -> Listing:
         if part := _column(table.column_names, _PART_COLUMNS):
             parts += [_part(str(text), str(path)) for text in table[part].to_pylist()]
         else:
-            words = re.split(r"[^a-z0-9]+", str(path.relative_to(root)).lower())
-            parts += [next((PARTS[word] for word in words[::-1] if word in PARTS), "train")] * len(table)
+            parts += [part_in(str(path.relative_to(root))) or "train"] * len(table)
         for name in set(table.column_names) - {image}:
             cells = table[name].to_pylist()
             columns.setdefault(name, []).extend("" if cell is None else str(cell) for cell in cells)

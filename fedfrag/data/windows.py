@@ -24,6 +24,8 @@ def parse(window: str) -> tuple[re.Match[str], re.Match[str]]:
     matches = [match for text in texts if (match := _RANGE.fullmatch(text))]
     if len(texts) > 2 or len(matches) < len(texts):
         raise FedfragError(f'The window "{window}" is not a size. Write pixels (20, 18-22, 16x24) or shares (0.7-0.9).')
+    if window.strip() == "1":
+        raise FedfragError('The window "1" would be one pixel. Write 1.0 for the whole image.')
     return matches[0], matches[-1]
 
 

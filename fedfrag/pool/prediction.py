@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from fedfrag.data import folders
-from fedfrag.data.decoding import as_pixels, decode
+from fedfrag.data.decoding import Files, Source, as_pixels, decode
+from fedfrag.data.images import Pixels
 from fedfrag.data.reading import read_dataset
 from fedfrag.errors import FedfragError
-from fedfrag.files import read_json
 from fedfrag.member import Member
 from fedfrag.pool.metrics import Evaluation, evaluation
+from fedfrag.pool.origin import Origin
 from fedfrag.pool.rules import Rule
 from fedfrag.pool.store import Store
 from fedfrag.pool.vote import Vote, resolve
 
-HELD_OUT_FILE = "held-out.json"
+OneImage = str | Path | Image
 
 
 @dataclass(frozen=True)
 class Prediction:
-    path: str | None  # None for an image from an array
+    path: str | None  # None for an image that came from memory
     label: str
     probabilities: dict[str, float]
     agreement: float
@@ -49,9 +51,15 @@ class Pool:
     def __init__(self, folder: Path) -> None:
         store = Store(folder)
         self.folder, self.study, self._snapshot = folder, store.study, store.snapshot()
+        self._origin, self._sites = Origin(folder), len(store.costs("member"))
 
     @cached_property
     def _vote(self) -> Vote:
+        if self._sites < self._origin.sites:
+            raise FedfragError(
+                f"{self.folder} has members from only {self._sites} of {self._origin.sites} sites. "
+                "Run its simulation again to finish it."
+            )
         return Vote(self._snapshot, self.study)
 
     def members(self) -> list[MemberInfo]:
@@ -65,21 +73,21 @@ class Pool:
         return found
 
     def predict(
-        self, images: str | Path | Iterable[str | Path] | NDArray[Any], rule: str | Rule | None = None
+        self, images: OneImage | Iterable[OneImage | NDArray[Any]], rule: str | Rule | None = None
     ) -> list[Prediction]:
-        """Answer for image files, folders of them, or an array (images, height, width, with any channels).
+        """Answer for image files, folders of them, Pillow images, or arrays (images, height, width, any channels).
 
         The rule defaults to the stacked vote where the pool has one, and otherwise to `pairwise`.
         """
         chosen = resolve(rule or self._vote.default_rule)
+        sources: Files | Pixels
         if isinstance(images, np.ndarray):
             if images.ndim == 3 and images.shape[2] in (3, 4) and images.shape[1:] != self.study.image_size:
                 raise FedfragError(f"An array of shape {images.shape} looks like one image. Give array[None].")
-            pixels = decode(as_pixels(images, "The array"), self.study)
-            paths: list[str | None] = [None] * len(images)
+            sources = as_pixels(images, "The array")
         else:
-            files = _image_files([images] if isinstance(images, str | Path) else images)
-            pixels, paths = decode(files, self.study), [str(file) for file in files]
+            sources = _sources([images] if isinstance(images, str | Path | Image) else images)
+        pixels, paths = decode(sources, self.study), [str(s) if isinstance(s, Path) else None for s in sources]
         tally = self._vote(pixels, chosen)
         [rows], classes = tally.probabilities.values(), self.study.classes
         return [
@@ -95,13 +103,13 @@ class Pool:
         found = read_dataset(dataset, self.study)
         rows, note = np.flatnonzero(found.is_test), f"Scored on the test part of {found.name}."
         if not len(rows):
-            held_out = read_json(self.folder / HELD_OUT_FILE) if (self.folder / HELD_OUT_FILE).is_file() else {}
-            if held_out.get("fingerprint") == found.fingerprint():
-                rows = np.array(held_out["rows"])
-                note = f"The pool was trained on {found.name}, so only the images held out then are scored."
-            else:
-                rows = np.arange(len(found.images))
-                note = f"{found.name} has no test part, so all its images are scored."
+            known = self._origin.knows(found.images)
+            rows, note = np.flatnonzero(~known), f"{found.name} has no test part, so all its images are scored."
+            if known.all():
+                rows = np.flatnonzero(known)
+                note = f"The pool was trained on all of {found.name}, so these figures flatter it."
+            elif known.any():
+                note = f"The pool was trained on {known.sum():,} images of {found.name}. Only the others are scored."
         images = found.images[rows]
         [(name, probabilities)] = self._vote(images.pixels, chosen).probabilities.items()
         scores = evaluation(probabilities, images.labels, self.study.classes, name)
@@ -118,13 +126,19 @@ def load(study: str | Path) -> Pool:
     return Pool(Path(study).expanduser())
 
 
-def _image_files(given: Iterable[str | Path]) -> list[Path]:
-    files = []
-    for path in (Path(name).expanduser() for name in given):
-        inside = list(filter(folders.is_image, folders.files_under(path))) if path.is_dir() else [path]
-        if not inside:
-            raise FedfragError(f"{path} holds no images. Name image files, or a folder that has some.")
-        files += inside
-    if not files:
+def _sources(given: Iterable[OneImage | NDArray[Any]]) -> Files:
+    sources: list[Source] = []
+    for item in given:
+        if isinstance(item, Image):
+            sources.append(item)
+        elif isinstance(item, np.ndarray):
+            sources.append(as_pixels(item[None], "The array")[0])
+        else:
+            path = Path(item).expanduser()
+            inside = list(filter(folders.is_image, folders.files_under(path))) if path.is_dir() else [path]
+            if not inside:
+                raise FedfragError(f"{path} holds no images. Name image files, or a folder that has some.")
+            sources += inside
+    if not sources:
         raise FedfragError("No images were given. Name image files or folders.")
-    return files
+    return sources

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfrag.errors import FedfragError, suggestion
+from fedfrag.errors import FedfragError, failure, suggestion
 from fedfrag.plugins import load_object
 
 Array = NDArray[Any]
@@ -124,7 +124,7 @@ def apply(rule: Rule, votes: Votes, name: str) -> Array:
         scores = np.asarray(rule(votes.logits, **{key: getattr(votes, key) for key in asked if key in offered}), float)
     except Exception as error:
         raise FedfragError(
-            f"The rule {name} failed ({type(error).__name__}: {error}). It takes logits (members, images, "
+            f"The rule {name} failed ({failure(error)}). It takes logits (members, images, "
             f"classes) and, by name, any of: {', '.join(offered)}."
         ) from error
     if scores.shape != votes.logits.shape[1:]:

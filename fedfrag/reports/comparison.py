@@ -98,10 +98,9 @@ class Headline:
             seeds = f" on {matched.count(None)} of {len(matched)} seeds" * (len(matched) > 1)
             events.append(f"not reached in {rounds} rounds{seeds}")
         digits = 0 if ratio >= 20 else 1 if ratio >= 1 else 2
-        times = f"{'over ' * bound}{ratio:.{digits}f}x" + ("" if spread is None else f" (sd {spread:.{digits}f})")
+        times = f"{'at least ' * bound}{ratio:.{digits}f}x" + ("" if spread is None else f" (sd {spread:.{digits}f})")
         ending = f" It ends {100 * lead:.2f} points higher." if lead > 0 else ""
-        claim = f"{baseline} takes {times} the bytes of {method} to match its {ours.accuracy:.1%}"
-        text = f"{claim}: {'; '.join(events)}.{ending}"
+        text = f"{method}'s {ours.accuracy:.1%}, by {baseline}: {'; '.join(events)}, for {times} the bytes.{ending}"
         return cls(method, baseline, ratio, spread, bound, matched, rounds, lead, text)
 
 

@@ -6,18 +6,22 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from fedfrag.reports.comparison import OURS, Method
+from fedfrag.reports.units import size
 
-_DEEPEST = 0.25  # below the best accuracy; a lower axis would squeeze the part that matters
+_DEEPEST = 0.25
 
 
 def accuracy_against_bytes(methods: Mapping[str, Method], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     best = max(method.best_accuracy for method in methods.values())
-    floor = min([best - 0.05] + [m.accuracy - 0.04 for m in methods.values() if m.accuracy > best - _DEEPEST])
+    # The axis reaches down to the end of every curve. A single point far below would squeeze all else.
+    shown = [m for name, m in methods.items() if name in OURS or len(m.curve) > 1 or m.accuracy > best - _DEEPEST]
+    lowest = min(method.accuracy for method in shown)
+    floor = lowest - max(0.06, best - lowest)
     markers = cycle("osD^vP")
     for number, (name, method) in enumerate(methods.items()):
         spent, accuracy = np.transpose(method.curve)
@@ -35,7 +39,7 @@ def accuracy_against_bytes(methods: Mapping[str, Method], title: str, path: Path
     axes.set(xscale="log", ylim=(max(0, floor), best + 0.02), ylabel="Test accuracy")
     axes.set_xlabel("Bytes, both ways, over all clients")
     axes.set_title(title, parse_math=False)
-    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.xaxis.set_major_formatter(lambda count, _: size(count).replace(".0", ""))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)

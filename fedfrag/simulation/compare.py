@@ -83,8 +83,8 @@ def compare(
         write_json(seed_folder / "partition.json", _partition(scenario))
         with deal(scenario, machine) as sites:
             contest = Contest(sites, seed_folder, chosen, rounds)
-            if averages and not tuned:
-                tuned = tune(sites, chosen, rounds, folder / "trials")
+            if averages and number == numbers[0]:
+                tuned = tune(sites, chosen.keys() & set(TUNED), rounds, folder / "trials", tuned)
                 write_text(folder / "tuning.json", tuned.model_dump_json(indent=1) + "\n")
             for name in sorted(chosen, key=lambda name: name == "centralized"):
                 runs[name].append(contest.run(name, tuned.settings if tuned else Baselines()))

@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Strategy
 from fedfrag.data.fragments import read_all
 from fedfrag.data.images import Pixels
 from fedfrag.data.windows import WHOLE
-from fedfrag.errors import FedfragError, suggestion
+from fedfrag.errors import FedfragError, failure, suggestion
 from fedfrag.federation import averaging
 from fedfrag.federation.site import Site
 from fedfrag.learners.voter import Voter
@@ -87,7 +87,7 @@ class Contest:
             except FedfragError:
                 raise
             except Exception as error:
-                raise FedfragError(f"The strategy {name} failed ({type(error).__name__}: {error}).") from error
+                raise FedfragError(f"The strategy {name} failed ({failure(error)}).") from error
         if own:
             return self._voted(self._pool("fedfrag"), {name: own})
         key = [self._rounds, settings.for_method(name)] if name in TUNED else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedfrag.errors import FedfragError, listing
 from fedfrag.files import PARTIAL, read_json, write_json, write_text
-from fedfrag.pool.prediction import HELD_OUT_FILE
+from fedfrag.pool import origin
 from fedfrag.pool.store import STUDY_FILE, Store
 from fedfrag.simulation.scenario import Scenario
 
@@ -39,9 +39,7 @@ def open_study(scenario: Scenario, folder: Path) -> Store:
     claim(folder, "simulation", scenario.identity)
     if not (folder / STUDY_FILE).exists():
         write_text(folder / STUDY_FILE, scenario.study.to_toml())
-    if not scenario.dataset.is_test.any():
-        rows = np.flatnonzero(scenario.is_test).tolist()
-        write_json(folder / HELD_OUT_FILE, {"format": 1, "fingerprint": scenario.identity["data"], "rows": rows})
+    origin.record(folder, scenario.clients, np.setdiff1d(*scenario.digests))
     store = Store(folder, create=True)
     if store.study != scenario.study:
         raise FedfragError(f"{folder / STUDY_FILE} was edited after its run began. Choose another --out.")

@@ -48,14 +48,14 @@ class Baselines(averaging.LocalRecipe):
             # The further that sites train apart, the worse their one average, so it gets a rate of its own.
             epochs = max(self.epochs, sites.scenario.study.epochs // 3)
             recipe, rounds = self.model_copy(update={"learning_rate": self.one_round_rate, "epochs": epochs}), 1
-        strategy.fraction_evaluate = 0  # it is scored at the server, so none of its bytes go to evaluation
         return run_rounds(sites, strategy, recipe, rounds, scored, label)
 
 
 def run_rounds(sites: Sites, strategy: Strategy, recipe: Baselines, rounds: int, scored: Images, label: str) -> Rounds:
     study, clients = sites.scenario.study, sites.scenario.clients
     if isinstance(strategy, FedAvg):
-        wanted = max(strategy.min_available_nodes, strategy.min_train_nodes, strategy.min_evaluate_nodes)
+        strategy.fraction_evaluate = 0  # it is scored at the server, so none of its bytes go to evaluation
+        wanted = max(strategy.min_available_nodes, strategy.min_train_nodes)
         if wanted > clients:  # Flower would wait for ever
             raise FedfragError(f"{type(strategy).__name__} needs {wanted} clients, and has {clients}. Raise --clients.")
     network, state, curve = sites.connect(), averaging.initial_state(study), []

@@ -14,7 +14,7 @@ from fedfrag.data import windows
 from fedfrag.data.images import Dataset, Images, Indexes
 from fedfrag.data.reading import read_dataset
 from fedfrag.data.splits import Split, stratified_test
-from fedfrag.errors import FedfragError
+from fedfrag.errors import FedfragError, listing
 from fedfrag.learners.learner import learner_named
 from fedfrag.reports.setup import Setup
 from fedfrag.study import Settings, Study
@@ -67,6 +67,12 @@ class Scenario:
         return self.dataset.images[self.is_test]
 
     @cached_property
+    def digests(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the training part's images, and of the test part's."""
+        digests = self.dataset.images.digests()
+        return digests[~self.is_test], digests[self.is_test]
+
+    @cached_property
     def fragments(self) -> list[Indexes]:
         """Each site's rows of the data set."""
         rows, images = np.flatnonzero(~self.is_test), self.dataset.images
@@ -101,6 +107,11 @@ class Scenario:
         notes = self.dataset.notes
         if not self.dataset.is_test.any():
             notes += (f"{self.dataset.name} has no test part, so a fifth of each class is held out as one.",)
+        if copies := np.isin(self.digests[1], self.digests[0]).sum():
+            notes += (f"{copies:,} of the test images are also training images, which flatters every accuracy.",)
+        labels = self.dataset.images.labels[np.concatenate(self.fragments)]
+        if unheld := [self.study.classes[i] for i in np.setdiff1d(range(len(self.study.classes)), labels)]:
+            notes += (f"No client has images of these classes: {listing(unheld)}.",)
         if self.split.kind == "bootstrap":
             notes += ("Bootstrap samples overlap, so this is bagging and not a federated split.",)
         return notes

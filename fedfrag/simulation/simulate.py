@@ -18,7 +18,7 @@ from fedfrag.reports.setup import Setup
 from fedfrag.simulation.resuming import open_study
 from fedfrag.simulation.scenario import Scenario
 from fedfrag.simulation.sites import Machine, Progress, deal
-from fedfrag.study import Settings
+from fedfrag.study import FEWEST_IMAGES, Settings
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ def simulate(
 
     machine.progress("Voting", 0, 1)
     default = builtin.STACKED if stack else builtin.DEFAULT
-    vote, test = Vote(store.snapshot(), store.study, machine.workers), scenario.test
+    pool, test = store.snapshot(), scenario.test
+    vote = Vote(pool, store.study, machine.workers)
     tally = vote(test.pixels, resolve(*builtin.RULES, default) | extra)
     machine.progress("Voting", 1, 1)
     accuracies = {
@@ -96,6 +97,12 @@ def simulate(
     if unjudged := vote.unjudged(default):
         notes += (
             f"No site can tell these from most other classes, so the vote will rarely name them: {listing(unjudged)}.",
+        )
+    if pool.stacker and not stack:
+        notes += ("This study also has a stacked vote, which predict and evaluate use. --stack shows it.",)
+    elif pool.stacker and (unfitted := np.compress(pool.stacker.counts == 0, store.study.classes).tolist()):
+        notes += (
+            f"No site has {FEWEST_IMAGES} images of these, so stacking leaves them as they were: {listing(unfitted)}.",
         )
     result = Simulation(
         study=str(folder),

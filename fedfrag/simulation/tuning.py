@@ -54,8 +54,16 @@ class Tuning(BaseModel):
         )
 
 
-def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path) -> Tuning:
-    """Each trial is the whole schedule, squeezed into a fifth of the rounds."""
+def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, given: Tuning | None) -> Tuning:
+    """Each trial is the whole schedule, squeezed into a fifth of the rounds.
+
+    Settings that are `given` stand, and only methods that they were not tuned for are tuned here.
+    """
+    methods = {"fedavg", *methods}
+    if given:
+        methods -= {trial.method for trial in given.trials}
+        if not (methods and given.trials):
+            return given
     validation = read_all(sites.fragments, held=True)
     if not len(validation):
         raise FedfragError("No images are held out to tune FedAvg on. Raise held_out in the study file.")
@@ -72,11 +80,11 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path) -> T
         trials[f"{method} {own}"] = Trial(method=method, settings=own, validation_accuracy=found)
         return found
 
-    best = Baselines()
+    best = given.settings if given else Baselines()
     for method, setting, ladder in _LADDERS:
-        if method == "fedavg" or method in methods:
-            rungs = [best.model_copy(update={setting: value}) for value in ladder]
-            rungs = [rung for rung in rungs if rung.epochs <= most_epochs]
+        if method in methods:
+            rungs = [best.model_copy(update={setting: value}) for value in sorted({*ladder, getattr(best, setting)})]
+            rungs = [rung for rung in rungs if rung.epochs <= max(most_epochs, best.epochs)]
             best = _climb(rungs, rungs.index(best), partial(score, method))
     if "fedavg-compressed" in methods:  # its aim is bytes, so take the coarsest rounding that keeps up with FedAvg
         bar = score("fedavg", best) - _ROUNDING_MAY_COST
@@ -88,6 +96,8 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path) -> T
         f"on {len(validation):,} validation images "
         f"({scenario.dataset.name}, {scenario.split}, seed {scenario.study.seed}); their bytes are not counted."
     )
+    if given:
+        return Tuning(settings=best, budget=f"{given.budget} {budget}", trials=[*given.trials, *trials.values()])
     return Tuning(settings=best, budget=budget, trials=list(trials.values()))
 
 

@@ -73,7 +73,7 @@ def test_compare(command, small):
         "fedfrag,fedavg",
     )
     assert {"accuracy", "bytes", "curve"} <= set(json.loads(command(*options, "--json").stdout)["methods"]["fedavg"])
-    assert "the bytes of fedfrag" in command(*options).stdout
+    assert "by fedavg: " in command(*options).stdout
 
 
 def test_a_console_that_lacks_a_letter(command, simulated, class_folders):

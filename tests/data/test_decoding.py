@@ -21,6 +21,7 @@ def turned(path):
         Image.fromarray(GREY).convert("RGBA").save,
         Image.fromarray(GREY).convert("P").save,
         Image.fromarray(GREY.astype(np.uint16) * 257).save,
+        Image.fromarray(np.rint(GREY / 255 * 4095).astype(np.uint16)).save,
         turned,
     ],
 )

@@ -24,7 +24,7 @@ def test_the_ratio_is_taken_where_fedavg_first_matches():
 def test_where_it_never_does_the_ratio_is_a_lower_bound():
     found = headline(method([[10, 0.8]]), method([[100, 0.7], [200, 0.79]]))
     assert (found.ratio, found.lower_bound) == (20, True)
-    assert "over 20x" in found.text and "not reached in 2 rounds" in found.text and "higher" not in found.text
+    assert "at least 20x" in found.text and "not reached in 2 rounds" in found.text and "higher" not in found.text
 
 
 def test_each_seed_is_matched_with_its_own():

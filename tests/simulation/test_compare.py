@@ -90,7 +90,7 @@ def test_the_users_own_rule_and_strategies(compared, small):
     result = fedfrag.compare(small, **RUN, methods=own, tuning=Path(compared.folder, "tuning.json"))
     assert result.methods["FedAvg"].curve == compared.methods["fedavg"].curve
     assert result.methods["mine.py:boldest"].bytes == result.methods["fedfrag"].bytes
-    assert result.methods["FedMedian"].exchanges == 8  # by default it also has the sites evaluate
+    assert result.methods["FedMedian"].bytes == pytest.approx(compared.methods["fedavg"].bytes, rel=0.01)
     assert [headline.baseline for headline in result.headlines] == ["FedMedian", "FedAvg", own[-1]]
 
 
@@ -99,3 +99,27 @@ def test_a_strategy_that_would_wait_for_ever_is_refused(compared, small):
         fedfrag.compare(
             small, **RUN, methods=[FedAvg(min_available_nodes=9)], tuning=Path(compared.folder, "tuning.json")
         )
+
+
+def test_a_strategy_may_have_the_sites_score_the_model_and_pays_for_it(compared, small):
+    scores = []
+
+    class Curious(FedAvg):
+        def configure_evaluate(self, *arguments):
+            self.fraction_evaluate = 1
+            return super().configure_evaluate(*arguments)
+
+        def aggregate_evaluate(self, *arguments):
+            scores.append(super().aggregate_evaluate(*arguments)["accuracy"])
+
+    found = fedfrag.compare(small, **RUN, methods=[Curious], tuning=Path(compared.folder, "tuning.json"))
+    assert found.methods["Curious"].exchanges == 8
+    assert scores[-1] == pytest.approx(found.methods["Curious"].accuracy, abs=0.12)
+
+
+def test_a_method_that_given_settings_do_not_cover_is_tuned_too(compared, small):
+    partial = compared.tuning | {"trials": [t for t in compared.tuning["trials"] if t["method"] != "fedprox"]}
+    Path("partial.json").write_text(json.dumps(partial))
+    found = fedfrag.compare(small, **RUN, methods="fedprox", tuning="partial.json")
+    assert found.tuning["trials"][-1]["method"] == "fedprox"
+    assert found.tuning["settings"] == compared.tuning["settings"]

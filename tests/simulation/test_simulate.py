@@ -35,6 +35,8 @@ def test_one_worker_and_a_resumed_run_give_the_same_members_byte_for_byte(small,
     with pytest.raises(KeyboardInterrupt):
         fedfrag.simulate(small, **SKEWED, workers=1, out="study", progress=interrupt)
     kept = len(ids("study"))
+    with pytest.raises(FedfragError, match=f"only {kept} of 8 sites"):
+        fedfrag.load("study").evaluate(small)
     resumed = fedfrag.simulate(small, **SKEWED, workers=1, out="study")
     assert 0 < kept == 8 - resumed.trained_sites < 8
     assert ids("study") == ids(simulated.study)
@@ -69,8 +71,11 @@ def test_own_rules_and_the_stack_need_no_retraining(small, simulated):
 
 def test_a_set_without_a_test_part_is_never_scored_on_its_training_images(class_folders):
     result = fedfrag.simulate(class_folders, clients=2, group=r"^(\d+)_")
-    assert result.accuracy > 0.8 and "no test part" in result.notes[0]
-    scores = fedfrag.load(result.study).evaluate(class_folders)
+    assert result.accuracy > 0.8 and "no test part" in result.notes[-1]
+    shutil.copytree(class_folders, "moved")
+    for number, path in enumerate(list(Path("moved").rglob("*.png"))):
+        path.rename(path.with_name(f"{number}.png"))
+    scores = fedfrag.load(result.study).evaluate("moved")
     assert (scores.images, scores.accuracy) == (24, result.accuracy)
 
 
@@ -80,6 +85,7 @@ def test_files_and_arrays_get_the_same_answers(simulated, test, tmp_path):
     pool = fedfrag.load(simulated.study)
     from_files, from_array = pool.predict(tmp_path), pool.predict(test.pixels[:3, 0] / 255)
     assert [p.probabilities for p in from_files] == [p.probabilities for p in from_array]
+    assert pool.predict([Image.open("0.png"), *test.pixels[1:3, 0]]) == from_array
     assert [Path(p.path).name for p in from_files] == ["0.png", "1.png", "2.png"]
 
 
@@ -118,3 +124,10 @@ def test_stacking_a_hundred_classes_costs_under_a_megabyte_a_site(train):
     result = fedfrag.simulate("pairs.npz", clients=4, epochs=4, stack=True)
     assert result.bytes.up + result.bytes.down < 4 * 1_000_000
     assert result.rules["stacked"] >= result.rules["pairwise"] - 0.01 > 0.4
+
+
+def test_copies_across_the_split_and_a_stack_without_sums_are_named(save_npz, train):
+    images = train[np.arange(60)]
+    result = fedfrag.simulate(save_npz(images, images), clients=8, epochs=1, stack=True)
+    assert "60 of the test images are also training images" in result.notes[0]
+    assert "stacking leaves them as they were" in result.notes[-1]
