@@ -22,7 +22,7 @@ Rule = Callable[..., Array]
 DEFAULT = "pairwise"
 STACKED = "stacked"
 
-_MIX_REMOVED = 1.2  # above one, as a net knows its few images of a class by heart and still misses new ones
+_FEW_IMAGES_BONUS = 6  # a net knows its few images of a class by heart, and still misses new ones
 _SOFTENING = 2  # or one member's confident mistake would veto a class
 _RIVALS = 20
 _PROFILE_SAY = 0.1  # less than that of a member with one image of each class
@@ -68,7 +68,8 @@ def pairwise(logits: Array, class_counts: Array, closeness: Array) -> Array:
     """
     # Images go last, where numpy's loops are long: (classes, rivals, images).
     counts = class_counts.astype(np.float32)
-    beliefs = softmax((logits - _MIX_REMOVED * np.log1p(counts)[:, None]) / _SOFTENING)
+    corrections = _FEW_IMAGES_BONUS / np.sqrt(counts + 4) - np.log1p(counts)
+    beliefs = softmax((logits + corrections[:, None]) / _SOFTENING)
     beliefs = beliefs.transpose(0, 2, 1) + np.float32(1e-30)
     rivals = np.arange(counts.shape[1])[:, None]
     if len(rivals) > _RIVALS:

@@ -43,8 +43,8 @@ class Tuning(BaseModel):
     def read(cls, path: Path) -> Self:
         try:
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
-        except (ValidationError, UnicodeDecodeError) as error:
-            raise FedfragError(f"{path} does not hold tuned settings. Name a comparison's tuning.json.") from error
+        except (OSError, ValidationError, UnicodeDecodeError) as error:
+            raise FedfragError(f"{path} can't be read as tuned settings. Name a comparison's tuning.json.") from error
 
     def note(self) -> str:
         s = self.settings

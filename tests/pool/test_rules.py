@@ -89,7 +89,8 @@ def test_pairwise_equals_a_plain_loop(members, classes, seed):
         won, said = 0.1 / (1 + math.exp(-rules._PROFILE_SHARPNESS * lead)), 0.1
         for logits, n in zip(given.logits[:, image], given.class_counts, strict=True):
             if n[a] and n[b]:
-                odds = logits[a] - logits[b] - rules._MIX_REMOVED * math.log((n[a] + 1) / (n[b] + 1))
+                odds = logits[a] - logits[b] - math.log((n[a] + 1) / (n[b] + 1))
+                odds += 6 / math.sqrt(n[a] + 4) - 6 / math.sqrt(n[b] + 4)
                 say = n[a] * n[b] / (n[a] + n[b])
                 won, said = won + say / (1 + math.exp(-odds / 2)), said + say
         return won / said
