@@ -29,6 +29,21 @@ pool = typer.Typer(help="Look into a study's pool.", no_args_is_help=True)
 app.add_typer(pool, name="pool")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("fedfrag", version("fedfrag"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def simulate(
     clients: o.Clients = 20,
@@ -138,6 +153,8 @@ def main() -> None:
         status = _fail(f"{error.format_message()} See `{command} --help`.", 2)
     except FedfragError as error:
         status = _fail(str(error), 1)
+    except MemoryError:
+        status = _fail("Memory ran out. Use fewer --workers, or a smaller image_size in a study file.", 1)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         status = _fail(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.", 1)
