@@ -1,0 +1,120 @@
+"""Training speed against a torchvision DataLoader, and the time and memory of whole commands. Linux only.
+
+python simulations/speed.py      (on an idle machine)
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from fedfrag.files import write_json
+from fedfrag.learners.cnn import LEARNER
+from fedfrag.learners.cnn_layout import layout_of
+from fedfrag.learners.cnn_module import CnnModule
+from fedfrag.learners.learner import Job
+from fedfrag.member import Window
+from fedfrag.simulation.scenario import Scenario
+
+WINDOW = Window(2, 2, 24, 24)
+
+
+class Windows(Dataset):
+    """As torchvision's own data sets work: one PIL image at a time, through transforms."""
+
+    def __init__(self, job: Job) -> None:
+        self.images = job.images
+        self.transform = transforms.Compose(
+            [
+                transforms.CenterCrop(WINDOW.height),
+                transforms.RandomApply([transforms.RandomCrop(WINDOW.height, job.study.shift, padding_mode="edge")]),
+                transforms.ToTensor(),
+                transforms.Normalize(0, 1 / 255),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.images.pixels[row, 0])), int(self.images.labels[row])
+
+
+def behind_a_loader(job: Job) -> None:
+    """The same net, memory layout, batch size and augmentation, with AdamW, whose step is cheaper than ours."""
+    net = CnnModule(layout_of(job.study, WINDOW), 1, LEARNER.initial(job.study, WINDOW, 10, job.seed))
+    net.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+    loader = DataLoader(Windows(job), job.study.batch_size, shuffle=True)
+    for _ in range(job.study.epochs):
+        for crops, labels in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(net(net.prepare(crops)), labels).backward()
+            optimizer.step()
+
+
+def samples_a_second() -> dict[str, float]:
+    torch.set_num_threads(1)
+    torch.empty(2**25 - 2**12, dtype=torch.uint8)  # freeing this stops glibc from unmapping each batch, for both
+    scenario = Scenario.read("fashion-mnist", 20, "iid", None, None)
+    job = Job(scenario.study, scenario.dataset.images[scenario.fragments[0]], WINDOW, (0,))
+    trainers = {"fedfrag": lambda job: LEARNER.fit([job]), "data_loader": behind_a_loader}
+    rates: dict[str, list[float]] = {name: [] for name in trainers}
+    for _ in range(3):
+        for name, trainer in trainers.items():
+            started = time.process_time()
+            trainer(job)
+            rates[name].append(len(job.images) * job.study.epochs / (time.process_time() - started))
+    found = {name: median(values) for name, values in rates.items()}
+    return found | {"ratio": found["fedfrag"] / found["data_loader"]}
+
+
+def timed(*arguments: object) -> dict[str, float]:
+    """A whole command's seconds and, for `simulate`, its training seconds and the peak memory of a worker."""
+    started, peak = time.perf_counter(), 0
+    line = [sys.executable, "-m", "fedfrag", *map(str, arguments)]
+    with tempfile.TemporaryFile() as output, subprocess.Popen(line, stdout=output, stderr=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with suppress(OSError, IndexError):
+                for child in Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split():
+                    peak = max(peak, int(Path(f"/proc/{child}/status").read_text().split("VmHWM:")[1].split()[0]))
+            time.sleep(0.02)
+        found = {"seconds": time.perf_counter() - started}
+        assert not run.returncode, line
+        output.seek(0)
+        if arguments[0] == "simulate":
+            found |= {"training_seconds": json.load(output)["training_seconds"], "worker_megabytes": peak / 1000}
+    return found
+
+
+if __name__ == "__main__":
+    destination = Path(__file__).absolute().parent / "results" / "speed.json"
+    results = {"samples a second": samples_a_second()}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        Image.fromarray(np.zeros((28, 28), np.uint8)).save("one.png")
+        full = "simulate --device cpu --json --dataset fashion-mnist"
+        for command in [
+            "--help",
+            "simulate --json",
+            f"{full} --workers 1 --out one",
+            f"{full} --workers 2 --out two",
+            "predict two one.png",
+            "evaluate two --dataset fashion-mnist",
+            "pool list two",
+            f"{full} --workers 2 --out two --stack",
+        ]:
+            results[command] = timed(*command.split())
+    write_json(destination, results)
+    print(*results.items(), sep="\n")
