@@ -1,6 +1,6 @@
 """The comparisons in docs/results.md. Finished runs are kept in results/, and only missing ones are made.
 
-python simulations/comparisons.py [ROW ...] [--methods NAME,NAME] [--seeds N] [--cifar10 PATH]
+python simulations/comparisons.py [ROW ...] [--methods NAME,NAME] [--seeds N] [--device cuda] [--cifar10 PATH]
 
 After a change to the method, delete the rows' folders first.
 """
@@ -30,6 +30,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--methods")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--cifar10", default="cifar10", help="a copy to use in place of the download")
     options = parser.parse_args()
     tuned_on = next(iter(ROWS))
@@ -42,7 +43,7 @@ if __name__ == "__main__":
             rounds=ROUNDS,
             seeds=options.seeds,
             tuning=None if row == tuned_on else RESULTS / tuned_on / "tuning.json",
-            device="cpu",
+            device=options.device,
             out=RESULTS / row,
         )
         for name, method in result.methods.items():

@@ -1,13 +1,14 @@
 """Update rules. They use torch's functional forms, because its optimizer classes take seconds to import."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-Step = Callable[[float], None]  # applies the gradients at a learning rate
+Step = Callable[[Tensor], None]  # applies the gradients at a learning rate
 
 _MUON_MOMENTUM = 0.7
 _ADAM_SHARE = 1 / 15  # of the learning rate
@@ -21,16 +22,16 @@ def muon(parameters: list[Tensor], length: int) -> Step:
     means, squares = ([torch.zeros_like(p) for p in rest] for _ in range(2))
     steps = [p.new_zeros(()) for p in rest]
 
-    def step(rate: float) -> None:
+    def step(rate: Tensor) -> None:
         for kernel, momentum in kernels:
             [gradient] = _gradients([kernel])
             torch.add(gradient, momentum, alpha=_MUON_MOMENTUM, out=momentum)
             update = _orthogonalized(gradient.add_(momentum, alpha=_MUON_MOMENTUM).flatten(1))
             # Normalization ignores a kernel's size, so holding it fixed keeps the rate's meaning fixed.
-            kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).add_(update.view(kernel.shape), alpha=-rate)
+            kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).addcmul_(update.view(kernel.shape), rate, value=-1)
         adamw(
             rest, _gradients(rest), means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
-            lr=rate * _ADAM_SHARE, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=decay,
+            capturable=rate.is_cuda, lr=rate * _ADAM_SHARE, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=decay,
         )  # fmt: skip
 
     return step
@@ -39,10 +40,10 @@ def muon(parameters: list[Tensor], length: int) -> Step:
 def momentum_sgd(parameters: list[Tensor], length: int) -> Step:
     momenta: list[Tensor | None] = [torch.zeros_like(p) for p in parameters]
 
-    def step(rate: float) -> None:
+    def step(rate: Tensor) -> None:
         sgd(
-            parameters, _gradients(parameters), momenta, lr=rate, momentum=0.9, dampening=0,
-            weight_decay=0, nesterov=False, maximize=False,
+            parameters, _gradients(parameters), momenta, lr=cast(float, rate), momentum=0.9, dampening=0,
+            weight_decay=0, nesterov=False, maximize=False, fused=rate.is_cuda,
         )  # fmt: skip
 
     return step

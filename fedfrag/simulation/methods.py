@@ -174,6 +174,6 @@ class Contest:
 
 def _train_centrally(study: Study, fragments: Path, device: str) -> tuple[bytes, Cost]:
     """In a worker: one model on all sites' images. Its bytes are the raw pixels that would have to be gathered."""
-    started, images = time.process_time(), read_all(fragments, held=False)
+    started, images = time.thread_time(), read_all(fragments, held=False)
     [file] = Site(0, images, images[np.arange(0)], device).train_members(study)
-    return file, Cost(images.pixels.nbytes + len(images), 0, time.process_time() - started)
+    return file, Cost(images.pixels.nbytes + len(images), 0, time.thread_time() - started)

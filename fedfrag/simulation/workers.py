@@ -1,6 +1,7 @@
-"""The processes that play the sites."""
+"""The workers that play the sites: processes, or threads that share a GPU."""
 
 import atexit
+import ctypes
 import gc
 import os
 import re
@@ -9,8 +10,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +30,7 @@ _ENVIRONMENT = dict.fromkeys(
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
 }
 _IDLE_SECONDS = 30
+_GPU_THREADS = 16  # each needs a stream of its own, and torch has 32
 
 
 def worker_count(workers: int | None, device: str) -> int:
@@ -39,8 +42,23 @@ def worker_count(workers: int | None, device: str) -> int:
     return workers or int(loky.cpu_count())
 
 
-def executor(workers: int) -> Executor:
-    """Fresh processes, not forks, that need no `__main__` guard and stay warm for the caller's next run."""
+def uses_cuda(device: str) -> bool:
+    if device != "auto":
+        return device.startswith("cuda")
+    try:  # where there is no driver, this process need not wait for torch to load
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return bool(import_module("torch").cuda.is_available())
+
+
+def executor(workers: int, on_cuda: bool = False) -> Executor:
+    """Fresh processes, not forks, that need no `__main__` guard and stay warm for the caller's next run.
+
+    On a GPU, threads: processes would take turns on it, and each hold its own copy of CUDA.
+    """
+    if on_cuda:
+        return _threads(min(workers, _GPU_THREADS))
     started: Executor = loky.get_reusable_executor(
         workers, timeout=_IDLE_SECONDS, initializer=_start_worker, env=_ENVIRONMENT
     )
@@ -48,8 +66,12 @@ def executor(workers: int) -> Executor:
 
 
 def stop(started: Executor) -> None:
-    """End the work in hand at once. The next `executor` starts anew."""
-    started.shutdown(wait=True, kill_workers=True)  # type: ignore[call-arg]
+    """End the work in hand at once, or in threads the work not yet begun. The next `executor` starts anew."""
+    if isinstance(started, ThreadPoolExecutor):
+        _threads.cache_clear()
+        started.shutdown(cancel_futures=True)
+    else:
+        started.shutdown(wait=True, kill_workers=True)  # type: ignore[call-arg]
 
 
 @contextmanager
@@ -61,6 +83,11 @@ def scratch_folder() -> Iterator[Path]:
             yield Path(folder)
         finally:
             resource_tracker.unregister(folder, "folder")
+
+
+@cache
+def _threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count)
 
 
 def _start_worker() -> None:

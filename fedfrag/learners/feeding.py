@@ -1,0 +1,63 @@
+"""What a net is fed at each step: which images, and how they are moved."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedfrag.learners.learner import Job
+
+# From a batch's rows and the step's number, as a tensor of one element, to the net's input.
+Feed = Callable[[Tensor, Tensor], Tensor]
+
+_CACHE_BYTES = 2**28
+
+
+def batches(weights: np.ndarray, most: int, epochs: int, rng: np.random.Generator) -> np.ndarray:
+    """Rows for each step: (steps, size). Every batch is full and has two or more, as batch norm needs.
+
+    In an epoch each image comes as often as its weight says, to within one.
+    """
+    steps = -(-len(weights) // most)
+    draws = steps * max(2, -(-len(weights) // steps))
+    ends = np.cumsum(weights)
+    marks = (np.arange(draws) + rng.random((epochs, 1))) * (ends[-1] / draws)
+    return rng.permuted(np.searchsorted(ends[:-1], marks), axis=1).reshape(epochs * steps, -1)
+
+
+def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.random.Generator) -> list[Feed]:
+    """The feeds that steps take in turn, for the batches `rows`. No pixel outside the window reaches them."""
+    device, (steps, size) = rows.device, rows.shape
+    crops = torch.from_numpy(job.window.crop(job.images.pixels).transpose(0, 2, 3, 1).copy()).to(device)
+    count, height, width, _ = crops.shape
+    shift, flip = job.study.shift, job.study.flip
+    # Images that can't be mirrored tend to be aligned, and their alignment is worth learning too.
+    # So every other batch stays in place, and can be prepared once for all epochs.
+    turns = [True] if flip else [False, True] if shift else [False]
+
+    drawn = np.zeros((steps, 3, size, 1), np.int16)
+    for step in drawn[len(turns) - 1 :: len(turns)] if any(turns) else ():
+        step[:2], step[2] = rng.integers(-shift, shift + 1, (2, size, 1)), flip & (rng.random((size, 1)) < 0.5)
+    moves, ys, xs = torch.from_numpy(drawn).to(device), *(torch.arange(n, device=device) for n in (height, width))
+
+    def prepared(batch: Tensor) -> Tensor:
+        return prepare(batch.permute(0, 3, 1, 2))
+
+    def moved(rows: Tensor, number: Tensor) -> Tensor:
+        down, across, mirrored = moves.index_select(0, number)[0]
+        lines = (ys + down).clamp_(0, height - 1).add_(rows[:, None], alpha=height).mul_(width)
+        columns = (torch.where(mirrored.bool(), width - 1 - xs, xs) + across).clamp_(0, width - 1)
+        places = lines[:, :, None] + columns[:, None]
+        return prepared(crops.flatten(0, 2).index_select(0, places.flatten()).view(*places.shape, -1))
+
+    def still() -> Feed:
+        one = prepared(crops[:1]).permute(0, 2, 3, 1)
+        if steps * size < 3 * count or count * one.nbytes > _CACHE_BYTES:
+            return lambda rows, _: prepared(crops[rows])
+        cache = one.new_empty((count, *one.shape[1:]))
+        for source, target in zip(crops.split(64), cache.split(64), strict=True):
+            target.copy_(prepared(source).permute(0, 2, 3, 1))
+        return lambda rows, _: cache.index_select(0, rows).permute(0, 3, 1, 2)
+
+    return [moved if moving else still() for moving in turns]
