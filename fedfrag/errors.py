@@ -10,9 +10,18 @@ class FedfragError(Exception):
     """Something that the user can fix. The message is one line: the thing, the cause, the way out."""
 
 
+class StorageError(FedfragError):
+    """The fault lies with the disk, and not with what was to be stored."""
+
+
 def listing(names: Iterable[str], most: int = 20) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def printable(text: str, most: int = 500) -> str:
+    """Another machine's words, made safe for a terminal or a log."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:most])
 
 
 def suggestion(name: str, known: Iterable[str], plural: str) -> str:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedfrag.errors import FedfragError
 
@@ -24,6 +25,52 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def private_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, that only its owner can read. When the block ends it is whole, and would survive a crash."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(PARTIAL, ".", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    if os.name == "posix":  # where a new name lasts only once its folder is synced
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    with private_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def alone_with(folder: Path, otherwise: str) -> Iterator[None]:
+    """Hold `folder` against other processes, or raise `otherwise`. The system lets go if this one is killed."""
+    from filelock import FileLock, Timeout  # only servers and sites need it, and it loads slowly
+
+    try:
+        held = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise FedfragError(otherwise) from None
+    with held:
+        yield
+
+
+def read_at_most(path: Path, most: int, what: str) -> bytes:
+    try:
+        if path.stat().st_size <= most:
+            return path.read_bytes()
+    except OSError as error:
+        raise FedfragError(f"{path} can't be read ({error.strerror}). Name {what}.") from error
+    raise FedfragError(f"{path} has more than {most:,} bytes, so it is not {what}. Check the path.")
 
 
 def write_json(path: Path, value: object) -> None:

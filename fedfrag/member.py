@@ -15,7 +15,7 @@ from fedfrag import rounding
 from fedfrag.errors import FedfragError
 
 FORMAT = 1
-MAX_WEIGHTS = 100_000_000
+MAX_WEIGHTS = 25_000_000
 
 Arrays = dict[str, NDArray[Any]]
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -47,6 +47,10 @@ class Manifest(BaseModel):
     accuracy: float | None = Field(default=None, ge=0, le=1)
     curve: tuple[float, ...] | None = None
 
+    def counts(self, classes: int) -> tuple[int, ...]:
+        """Its images by class. A member that does not tell counts as one of each."""
+        return self.class_counts or (1,) * classes
+
 
 class _Header(Manifest):
     format: Literal[1]
@@ -75,9 +79,7 @@ class Member:
     def from_bytes(cls, file: bytes) -> Self:
         try:
             arrays: Arrays = safetensors.numpy.load(file)
-            # safetensors gives metadata only for a file on disk.
-            length = int.from_bytes(file[:8], "little")
-            header = _Header.model_validate_json(json.loads(file[8 : 8 + length])["__metadata__"]["fedfrag"])
+            header = _header(file)
             if sum(map(math.prod, header.rounded.values())) > MAX_WEIGHTS:
                 raise ValueError(f"it declares more than {MAX_WEIGHTS:,} weights")
             for name, shape in header.rounded.items():
@@ -91,6 +93,17 @@ class Member:
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FedfragError(f"This is not a whole member file ({error}). Send it again.") from error
         return cls(Manifest(**header.model_dump(exclude={"format", "rounded"})), arrays)
+
+
+def manifest_of(file: bytes) -> Manifest:
+    """Of a file that is known to be whole, without unpacking its weights."""
+    return _header(file)
+
+
+def _header(file: bytes) -> _Header:
+    # safetensors gives metadata only for a file on disk.
+    length = int.from_bytes(file[:8], "little")
+    return _Header.model_validate_json(json.loads(file[8 : 8 + length])["__metadata__"]["fedfrag"])
 
 
 def member_id(file: bytes) -> str:

@@ -7,24 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from fedfrag.errors import FedfragError, suggestion
 
 MAX_SIDE = 1024
 MAX_CLASSES = 1000
 FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
+POLICY = {"allow", "trusted_sites"}  # the settings that have no bearing on training
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: (v, v) if isinstance(v, int | str) else v)]
-Names = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v),
-    Field(min_length=1, max_length=MAX_CLASSES),
-]
+Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: _sides(str(v)) if isinstance(v, int | str) else v)]
+_COMMAS = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
+Names = Annotated[tuple[str, ...], _COMMAS, Field(min_length=1, max_length=MAX_CLASSES)]
+Requests = Annotated[tuple[Literal["stack", "fedavg"], ...], _COMMAS]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Shift = Annotated[int, Field(ge=0, le=MAX_SIDE)]
 Slots = Annotated[int, Field(ge=1, le=100)]
+
+
+def _sides(size: str) -> tuple[str, str]:
+    height, _, width = size.lower().partition("x")
+    return height, width or height
 
 
 class Settings(BaseModel):
@@ -49,6 +53,8 @@ class Settings(BaseModel):
     rounding: float = Field(default=0.3, ge=0, le=2)
     held_out: float = Field(default=0.05, ge=0, le=0.5)
     seed: int = Field(default=0, ge=0, lt=2**63)
+    allow: Requests = ()
+    trusted_sites: tuple[NonNegativeInt, ...] = ()
 
     @field_validator("classes")
     @classmethod
@@ -101,6 +107,11 @@ class Settings(BaseModel):
             ) from error
         return cls.checked(values, str(path))
 
+    @staticmethod
+    def given(study: "str | Path | Settings | None") -> "Settings":
+        """What a caller means by `study=`: settings, their file, or the defaults."""
+        return Settings.read(Path(study).expanduser()) if isinstance(study, str | Path) else study or Settings()
+
     def with_options(self, **options: object) -> Self:
         """A copy in which each option that is not None replaces the setting of its name."""
         given = {key: value for key, value in options.items() if value is not None}
@@ -139,6 +150,9 @@ class Study(Settings):
         """Covers only what makes members compatible, so that a new recipe orphans none."""
         fixed = json.dumps([self.classes, self.image_size, self.channels, self.resize])
         return hashlib.sha256(fixed.encode()).hexdigest()[:16]
+
+    def for_training(self) -> str:
+        return self.model_dump_json(exclude=POLICY)
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump())

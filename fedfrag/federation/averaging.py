@@ -1,14 +1,19 @@
 """The sites' side of FedAvg and its kin: the members' learner and trainer, on whole images."""
 
+import io
+from tokenize import TokenError
+
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.lib import format as npy
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedfrag.data.images import Indexes, Pixels
+from fedfrag.errors import FedfragError
 from fedfrag.federation.site import Site
 from fedfrag.learners.graph import Runner
 from fedfrag.learners.learner import Job, Lesson, learner_named
-from fedfrag.member import Arrays, Window
+from fedfrag.member import Arrays, Manifest, Member, Window
 from fedfrag.study import Study
 
 
@@ -21,6 +26,15 @@ class LocalRecipe(BaseModel):
     decay: float = Field(default=0.3, gt=0, le=1)  # the share of the learning rate that is left after the last round
     epochs: int = Field(default=1, ge=1)
     balance: bool = False  # take the members' loss, which leaves out the site's label mix
+
+
+class Plan(LocalRecipe):
+    """A deployment's FedAvg, within bounds that a site can live with. The defaults were tuned on Fashion-MNIST."""
+
+    learning_rate: float = Field(default=0.1, gt=0, le=10)
+    epochs: int = Field(default=2, ge=1, le=20)
+    balance: bool = True
+    rounds: int = Field(default=20, ge=1, le=1000)
 
 
 def initial_state(study: Study) -> Arrays:
@@ -51,6 +65,32 @@ def runner(state: Arrays, study: Study) -> Runner:
 def answers(state: Arrays, study: Study, pixels: Pixels) -> Indexes:
     found: Indexes = runner(state, study)(pixels)["logits"].argmax(axis=1)
     return found
+
+
+def as_member(state: Arrays, study: Study) -> bytes:
+    name, window = study.learners[0], _whole(study)
+    learner = learner_named(name)
+    manifest = Manifest(study=study.hash, site=0, slot=0, learner=name, learner_version=learner.version, window=window)
+    return Member(manifest, learner.finish(state, study, window)).to_bytes(0)
+
+
+def checked_state(content: RecordDict, study: Study) -> Arrays:
+    """The model in a message from another machine. Flower checks neither shapes nor types."""
+    record, expected = content.array_records.get("arrays", ArrayRecord()), initial_state(study)
+    try:
+        if record.keys() != expected.keys():
+            raise ValueError("its arrays have other names")
+        for name, like in expected.items():
+            # The header alone is read first: loading would allocate whatever it declares.
+            npy.read_magic(file := io.BytesIO(record[name].data))
+            if npy.read_array_header_1_0(file)[::2] != (like.shape, like.dtype):
+                raise ValueError(f"{name} must be {like.dtype} of shape {like.shape}")
+        state = from_record(record)
+        if not all(np.isfinite(array).all() for array in state.values()):
+            raise ValueError("its weights are not all finite")
+    except (TypeError, ValueError, TokenError) as error:
+        raise FedfragError(f"This model does not fit the study: {error}.") from error
+    return state
 
 
 def to_record(state: Arrays) -> ArrayRecord:

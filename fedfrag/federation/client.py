@@ -1,7 +1,7 @@
 """The one ClientApp.
 
-Its node's config names the `site`, the folder of `fragments` and the `device`. Its run's config holds the
-`study`, for strategies that know nothing of one.
+Its node's config names the `site`, the folder of `fragments` and the `device`, and which `fragment` is its own if
+that is not the site's number. Its run's config holds the `study`, for strategies that know nothing of one.
 """
 
 from functools import lru_cache
@@ -64,7 +64,11 @@ def _score(message: Message, context: Context) -> Message:
 def _site(context: Context) -> Site:
     config = context.node_config
     number = int(config["site"])
-    return Site(number, *read_fragment(Path(str(config["fragments"])), number), str(config["device"]))
+    return Site(
+        number,
+        *read_fragment(Path(str(config["fragments"])), int(config.get("fragment", number))),
+        str(config["device"]),
+    )
 
 
 def _study(context: Context) -> Study:

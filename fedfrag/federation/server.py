@@ -2,7 +2,8 @@
 
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid, ServerApp
@@ -28,13 +29,19 @@ def run(
     def main(grid: Grid, context: Context) -> None:
         strategy.start(grid, arrays or ArrayRecord(), rounds, train_config=config, evaluate_fn=after_round)
 
-    # Flower logs every round, and samples nodes from the global generator.
+    with contained(seed):
+        app(grid, Context(wire.RUN_ID, 0, {}, RecordDict(), {}))
+
+
+@contextmanager
+def contained(seed: int = 0) -> Iterator[None]:
+    """Flower's strategies log every round, and sample nodes from the global generator."""
     log, callers_state = logging.getLogger("flwr"), random.getstate()
     callers_level = log.level
     log.setLevel(logging.ERROR)
     random.seed(seed)
     try:
-        app(grid, Context(wire.RUN_ID, 0, {}, RecordDict(), {}))
+        yield
     finally:
         log.setLevel(callers_level)
         random.setstate(callers_state)

@@ -10,7 +10,7 @@ from fedfrag.errors import FedfragError
 from fedfrag.learners.learner import Job, learner_named
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Manifest, Member
-from fedfrag.study import Study
+from fedfrag.study import FEWEST_IMAGES, Study
 
 _RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "flip", "shift", "seed"}
 
@@ -56,8 +56,8 @@ class Site:
         return files
 
     def _accuracy(self, file: bytes, study: Study) -> float | None:
-        """Of the member as the server will have it, rounded."""
-        if not len(self.held_out):
+        """Of the member as the server will have it, rounded. A score on a few images would tell of single ones."""
+        if len(self.held_out) < FEWEST_IMAGES:
             return None
         answers = Voter(Member.from_bytes(file), study)(self.held_out.pixels).logits.argmax(axis=1)
         return round(float(np.mean(answers == self.held_out.labels)), 4)

@@ -13,6 +13,18 @@ from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
 from fedfrag.pool.committee import Committee, choose
 from fedfrag.pool.store import Cost, Store
+from fedfrag.study import Study
+
+
+def training_request(study: Study) -> ConfigRecord:
+    return ConfigRecord({"study": study.for_training()})
+
+
+def files_in(reply: Message) -> list[bytes]:
+    files = reply.has_content() and reply.content.config_records.get("reply", ConfigRecord()).get("files")
+    if not (files and isinstance(files, list) and isinstance(files[0], bytes)):
+        raise FedfragError(f"Site {reply.metadata.src_node_id} sent no file. Check that it runs this fedfrag.")
+    return files
 
 
 class Exchange(Strategy):
@@ -46,10 +58,7 @@ class Exchange(Strategy):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, None]:
         for reply in replies:
             node = reply.metadata.src_node_id
-            files = reply.content.config_records.get("reply", ConfigRecord()).get("files")
-            if not (files and isinstance(files, list) and isinstance(files[0], bytes)):
-                raise FedfragError(f"Site {self._sites[node]} sent no file. Check that it runs this fedfrag.")
-            self._admit(self._sites[node], files, self._cost_of(node))
+            self._admit(self._sites[node], files_in(reply), self._cost_of(node))
         self._close()
         return None, None
 
@@ -74,7 +83,7 @@ class OneUpload(Exchange):
     message_type = "train.members"
 
     def _open(self) -> tuple[ConfigRecord, set[int]]:
-        return ConfigRecord({"study": self._store.study.model_dump_json()}), self._store.sites()
+        return training_request(self._store.study), self._store.sites()
 
     def _admit(self, site: int, files: list[bytes], cost: Cost) -> None:
         self._store.admit(site, files, cost)
@@ -90,12 +99,12 @@ class Stacking(Exchange):
         if not names:
             places = choose(list(voters.values()), [len(file) for file in pool.files.values()])
             names = [list(voters)[place] for place in places]
-        self._version, self._committee = pool.version, Committee([voters[name] for name in names])
+        self.version, self.width = pool.version, Committee([voters[name] for name in names]).width
         request = ConfigRecord({"committee": [pool.files[name] for name in names]})
         return request, self._store.open_stack(pool.version, names)
 
     def _admit(self, site: int, files: list[bytes], cost: Cost) -> None:
-        self._store.admit_sums(self._version, self._committee, site, files[0], cost)
+        self._store.admit_sums(self.version, self.width, site, files[0], cost)
 
     def _close(self) -> None:
-        self._store.fit_stack(self._version, self._committee)
+        self._store.fit_stack(self.version, self.width)

@@ -1,12 +1,15 @@
 """Flower messages as bytes. The only module that touches parts of Flower that are not public."""
 
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.common import serde
-from flwr.proto import message_pb2
+from flwr.proto import message_pb2, recorddict_pb2
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedfrag.errors import FedfragError
+
 RUN_ID = 1
+_CENTURY = 100 * 365 * 86_400
 
 
 def start_run() -> Run:
@@ -26,7 +29,27 @@ def encode(message: Message) -> bytes:
 
 
 def decode(encoded: bytes) -> Message:
-    return serde.message_from_proto(message_pb2.Message.FromString(encoded))
+    try:
+        return serde.message_from_proto(message_pb2.Message.FromString(encoded))
+    except Exception as error:  # Flower raises many kinds, and the bytes may be anybody's
+        raise FedfragError(f"This is not a Flower message ({type(error).__name__}). Check both fedfrags.") from error
 
 
-__all__ = ["RUN_ID", "Run", "decode", "encode", "stamp", "start_run"]
+def encode_content(content: RecordDict) -> bytes:
+    encoded: bytes = serde.recorddict_to_proto(content).SerializeToString()
+    return encoded
+
+
+def decode_content(encoded: bytes) -> RecordDict:
+    return serde.recorddict_from_proto(recorddict_pb2.RecordDict.FromString(encoded))
+
+
+def lasting(content: RecordDict, node: int, message_type: str, message_id: str, group: str = "") -> Message:
+    """A message that can still be answered next year. Flower's own expire in hours."""
+    start_run()
+    message = Message(content, node, message_type, ttl=_CENTURY, group_id=group)
+    stamp(message, message_id)
+    return message
+
+
+__all__ = ["RUN_ID", "Run", "decode", "decode_content", "encode", "encode_content", "lasting", "stamp", "start_run"]

@@ -30,7 +30,7 @@ class Opinion:
 class Voter:
     def __init__(self, member: Member, study: Study) -> None:
         self.member, self.study = member, study
-        self.class_counts = np.array(member.manifest.class_counts or [1] * len(study.classes))
+        self.class_counts = np.array(member.manifest.counts(len(study.classes)))
         self.profiled: Indexes = member.arrays.get("profiled", np.zeros(0)).astype(np.intp)
 
     @cached_property
@@ -75,6 +75,8 @@ class Voter:
         if manifest.learner_version != learner.version:
             raise ValueError(f"its learner has version {manifest.learner_version}, not {learner.version}")
         learner.check(arrays, study, manifest.window)
+        if not self.class_counts[self.profiled].all():
+            raise ValueError("it profiles a class of which it counts no images")
         trial = np.random.default_rng(0).integers(256, size=(2, study.channels, *study.image_size), dtype=np.uint8)
         if not all(np.isfinite(a).all() for a in arrays.values()) or not np.isfinite(self(trial).logits).all():
             raise ValueError("its weights or answers are not all finite")

@@ -10,19 +10,19 @@ from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError
 from fedfrag.files import read_json, write_json
 
-_FILE = "origin.json"
+FILE = "origin.json"
 
 
 def record(folder: Path, sites: int, trained_on: NDArray[np.uint64]) -> None:
     """`trained_on` are the digests of the sites' images."""
-    write_json(folder / _FILE, {"format": 1, "sites": sites, "trained_on": trained_on.astype("<u8").tobytes().hex()})
+    write_json(folder / FILE, {"format": 1, "sites": sites, "trained_on": trained_on.astype("<u8").tobytes().hex()})
 
 
 class Origin:
     def __init__(self, folder: Path) -> None:
-        found: dict[str, Any] = read_json(folder / _FILE) if (folder / _FILE).is_file() else {"format": 1}
+        found: dict[str, Any] = read_json(folder / FILE) if (folder / FILE).is_file() else {"format": 1}
         if found.get("format") != 1:
-            raise FedfragError(f"{folder / _FILE} was written by a newer fedfrag. Upgrade.")
+            raise FedfragError(f"{folder / FILE} was written by a newer fedfrag. Upgrade.")
         self.sites: int = found.get("sites", 0)
         self._trained_on = np.frombuffer(bytes.fromhex(found.get("trained_on", "")), "<u8")
 

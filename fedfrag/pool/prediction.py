@@ -8,29 +8,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
-from fedfrag.data import folders
-from fedfrag.data.decoding import Files, Source, as_pixels, decode
-from fedfrag.data.images import Pixels
 from fedfrag.data.reading import read_dataset
 from fedfrag.errors import FedfragError
 from fedfrag.member import Member
+from fedfrag.pool.inputs import OneImage, Prediction, read_images
 from fedfrag.pool.metrics import Evaluation, evaluation
 from fedfrag.pool.origin import Origin
 from fedfrag.pool.rules import Rule
 from fedfrag.pool.store import Store
 from fedfrag.pool.vote import Vote, resolve
-
-OneImage = str | Path | Image
-
-
-@dataclass(frozen=True)
-class Prediction:
-    path: str | None  # None for an image that came from memory
-    label: str
-    probabilities: dict[str, float]
-    agreement: float
 
 
 @dataclass(frozen=True)
@@ -62,6 +49,11 @@ class Pool:
             )
         return Vote(self._snapshot, self.study)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of its answers should know, such as why they are not the stacked vote's."""
+        return self._vote.notes
+
     def members(self) -> list[MemberInfo]:
         found = []
         for name, file in self._snapshot.files.items():
@@ -80,18 +72,11 @@ class Pool:
         The rule defaults to the stacked vote where the pool has one, and otherwise to `pairwise`.
         """
         chosen = resolve(rule or self._vote.default_rule)
-        sources: Files | Pixels
-        if isinstance(images, np.ndarray):
-            if images.ndim == 3 and images.shape[2] in (3, 4) and images.shape[1:] != self.study.image_size:
-                raise FedfragError(f"An array of shape {images.shape} looks like one image. Give array[None].")
-            sources = as_pixels(images, "The array")
-        else:
-            sources = _sources([images] if isinstance(images, str | Path | Image) else images)
-        pixels, paths = decode(sources, self.study), [str(s) if isinstance(s, Path) else None for s in sources]
+        pixels, paths = read_images(images, self.study)
         tally = self._vote(pixels, chosen)
-        [rows], classes = tally.probabilities.values(), self.study.classes
+        [(name, rows)], classes = tally.probabilities.items(), self.study.classes
         return [
-            Prediction(path, classes[top], dict(zip(classes, row, strict=True)), agreement)
+            Prediction(path, classes[top], dict(zip(classes, row, strict=True)), agreement, name)
             for path, top, row, agreement in zip(
                 paths, rows.argmax(axis=1), rows.tolist(), tally.agreement.tolist(), strict=True
             )
@@ -113,7 +98,7 @@ class Pool:
         images = found.images[rows]
         [(name, probabilities)] = self._vote(images.pixels, chosen).probabilities.items()
         scores = evaluation(probabilities, images.labels, self.study.classes, name)
-        return replace(scores, notes=(*found.notes, note))
+        return replace(scores, notes=(*found.notes, *self.notes, note))
 
 
 def load(study: str | Path) -> Pool:
@@ -124,21 +109,3 @@ def load(study: str | Path) -> Pool:
     >>> pool.evaluate("sample", rule=lambda logits: logits.mean(axis=0)).accuracy
     """
     return Pool(Path(study).expanduser())
-
-
-def _sources(given: Iterable[OneImage | NDArray[Any]]) -> Files:
-    sources: list[Source] = []
-    for item in given:
-        if isinstance(item, Image):
-            sources.append(item)
-        elif isinstance(item, np.ndarray):
-            sources.append(as_pixels(item[None], "The array")[0])
-        else:
-            path = Path(item).expanduser()
-            inside = list(filter(folders.is_image, folders.files_under(path))) if path.is_dir() else [path]
-            if not inside:
-                raise FedfragError(f"{path} holds no images. Name image files, or a folder that has some.")
-            sources += inside
-    if not sources:
-        raise FedfragError("No images were given. Name image files or folders.")
-    return sources

@@ -33,6 +33,7 @@ _PROFILE_SHARPNESS = 2
 class Votes:
     logits: Array  # (members, images, classes): log-probabilities
     class_counts: Array  # (members, classes): training images
+    believed_counts: Array  # (members, classes): the same, cut down where one site's would rule the rest
     accuracies: Array  # (members,): on the site's held-out images; NaN where it had none
     closeness: Array  # (images, classes): to the class's profiles; NaN where it has none
 
@@ -60,15 +61,15 @@ def weighted(logits: Array, accuracies: Array) -> Array:
     return np.average(np.exp(logits), axis=0, weights=weights if weights.any() else None)
 
 
-def pairwise(logits: Array, class_counts: Array, closeness: Array) -> Array:
+def pairwise(logits: Array, class_counts: Array, believed_counts: Array, closeness: Array) -> Array:
     """Classes meet in pairs, and a member has a say only as far as it has seen both.
 
     A pair that no member has seen goes by the profiles, or is a draw. With many classes, each meets
     only the image's 20 likeliest.
     """
     # Images go last, where numpy's loops are long: (classes, rivals, images).
-    counts = class_counts.astype(np.float32)
-    corrections = _FEW_IMAGES_BONUS / np.sqrt(counts + 4) - np.log1p(counts)
+    claimed, counts = class_counts.astype(np.float32), believed_counts.astype(np.float32)
+    corrections = _FEW_IMAGES_BONUS / np.sqrt(claimed + 4) - np.log1p(claimed)
     beliefs = softmax((logits + corrections[:, None]) / _SOFTENING)
     beliefs = beliefs.transpose(0, 2, 1) + np.float32(1e-30)
     rivals = np.arange(counts.shape[1])[:, None]

@@ -4,7 +4,7 @@ It takes the same sums as a ridge regression on one-hot labels, and gives every 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -19,6 +19,11 @@ from fedfrag.study import FEWEST_IMAGES
 _RIDGE = 0.5  # times the width over the images, on features of unit variance
 _TEMPERATURE = 6  # the columns are far from Gaussian, so the discriminant is much surer than it is right
 _IMAGES_A_COLUMN = 5  # at which the stacker and the default rule count the same
+
+
+def summed_part(images: Images, classes: int) -> Images:
+    """Leaves out each class of which a site has fewer than ten different images."""
+    return images[images.distinct_counts(classes)[images.labels] >= FEWEST_IMAGES]
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,14 @@ class Sums:
 
     @classmethod
     def at_site(cls, committee: Committee, images: Images) -> Self:
-        """Leaves out each class of which the site has fewer than ten different images."""
-        counts = images.distinct_counts(len(committee.voters[0].study.classes))
-        images = images[counts[images.labels] >= FEWEST_IMAGES]
+        images = summed_part(images, len(committee.voters[0].study.classes))
         if not len(images):
             return cls.of(np.zeros((0, committee.width)), images.labels)
         return cls.of(committee.features(voter(images.pixels) for voter in committee.voters), images.labels)
+
+    def weighted(self, share: float) -> Self:
+        """As if the site had only this share of its images."""
+        return replace(self, counts=share * self.counts, scatter=share * self.scatter)
 
     def to_bytes(self) -> bytes:
         """The scatter goes as its diagonal and one triangle of 16-bit correlations."""

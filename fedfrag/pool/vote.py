@@ -12,7 +12,7 @@ from fedfrag.errors import FedfragError
 from fedfrag.learners.voter import Opinion, Voter
 from fedfrag.member import Member
 from fedfrag.plugins import unused_name
-from fedfrag.pool import rules
+from fedfrag.pool import claims, rules
 from fedfrag.pool.committee import Committee
 from fedfrag.pool.rules import Array, Rule, Votes
 from fedfrag.pool.store import Snapshot
@@ -31,18 +31,29 @@ class Tally:
 class Vote:
     """One version of a pool, ready to answer for pixels."""
 
-    def __init__(self, snapshot: Snapshot, study: Study, threads: int | None = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, study: Study, threads: int | None = None, ready: Mapping[str, Voter] | None = None
+    ) -> None:
+        """Voters that are `ready`, by id, are not built again."""
         if not snapshot.files:
-            raise FedfragError("The pool has no members yet. Run the simulation again to finish it.")
-        self.voters = {name: Voter(Member.from_bytes(file), study) for name, file in snapshot.files.items()}
+            raise FedfragError("The pool has no members yet. Let a site join, or run the simulation again.")
+        self.voters = {
+            name: (ready or {}).get(name) or Voter(Member.from_bytes(file), study)
+            for name, file in snapshot.files.items()
+        }
         if any(voter.member.manifest.study != study.hash for voter in self.voters.values()):
             raise FedfragError(
                 "The classes, image size, channels or resizing in study.toml are not those that the members "
                 "were trained for. Put them back."
             )
         self.default_rule = rules.STACKED if snapshot.stacker else rules.DEFAULT
-        self._study, self._snapshot, self._threads = study, snapshot, threads or cpu_count()
+        self._study, self.snapshot, self._threads = study, snapshot, threads or cpu_count()
         self._counts = np.array([voter.class_counts for voter in self.voters.values()])
+        sites = [voter.member.manifest.site for voter in self.voters.values()]
+        claimed = dict(zip(sites, self._counts, strict=True))
+        believed = claims.believed(claimed, study.trusted_sites)
+        self._believed = np.array([believed[site] for site in sites])
+        self.notes = snapshot.notes() + claims.doubts(claimed, study.trusted_sites)
         self._accuracies = np.array([voter.member.manifest.accuracy for voter in self.voters.values()], float)
         self._committee = Committee([self.voters[name] for name in snapshot.committee]) if snapshot.stacker else None
 
@@ -52,8 +63,8 @@ class Vote:
         for voter in self.voters.values():
             profiled[voter.profiled] = True
         judged = rules.met_pairs(self._counts) | np.outer(profiled, profiled)
-        if rule == rules.STACKED and self._snapshot.stacker:
-            judged |= rules.met_pairs(self._snapshot.stacker.counts[None])
+        if rule == rules.STACKED and self.snapshot.stacker:
+            judged |= rules.met_pairs(self.snapshot.stacker.counts[None])
         held = self._counts.any(axis=0)
         weak = ~held | (2 * (judged.sum(axis=1) - 1) < max(1, held.sum() - 1))
         return [name for name, is_weak in zip(self._study.classes, weak, strict=True) if is_weak]
@@ -61,7 +72,7 @@ class Vote:
     def __call__(self, pixels: Pixels, chosen: Mapping[str, Rule | None]) -> Tally:
         """Run the members once, and each of the `chosen` rules (see `resolve`) on their outputs."""
         if None in chosen.values() and not self._committee:
-            raise FedfragError("This pool has no stacked vote. Run its simulation again with --stack.")
+            raise FedfragError("This pool has no stacked vote. It takes `simulate --stack`, or `request STUDY stack`.")
         parts = []
         for opinions in self._opinions(pixels):
             votes = self._votes(list(opinions.values()))
@@ -88,19 +99,20 @@ class Vote:
     def _votes(self, opinions: list[Opinion]) -> Votes:
         logits = np.stack([opinion.logits for opinion in opinions])
         closeness, weights = np.zeros(logits.shape[1:]), np.zeros(logits.shape[2])
-        for voter, opinion in zip(self.voters.values(), opinions, strict=True):
-            weight = np.sqrt(voter.class_counts[voter.profiled])
+        for voter, counts, opinion in zip(self.voters.values(), self._believed, opinions, strict=True):
+            weight = np.sqrt(counts[voter.profiled])
             closeness[:, voter.profiled] += weight * opinion.closeness
             weights[voter.profiled] += weight
-        votes = Votes(logits, self._counts, self._accuracies, closeness / np.where(weights, weights, np.nan))
+        closeness /= np.where(weights, weights, np.nan)
+        votes = Votes(logits, self._counts, self._believed, self._accuracies, closeness)
         for array in vars(votes).values():
             array.flags.writeable = False  # one rule must not change what the next one sees
         return votes
 
     def _stacked(self, opinions: Mapping[str, Opinion], votes: Votes) -> Array:
-        assert self._committee and self._snapshot.stacker
-        features = self._committee.features([opinions[name] for name in self._snapshot.committee])
-        return self._snapshot.stacker(features, rules.apply(rules.pairwise, votes, rules.DEFAULT))
+        assert self._committee and self.snapshot.stacker
+        features = self._committee.features([opinions[name] for name in self.snapshot.committee])
+        return self.snapshot.stacker(features, rules.apply(rules.pairwise, votes, rules.DEFAULT))
 
 
 def resolve(*given: str | Rule) -> dict[str, Rule | None]:

@@ -33,7 +33,7 @@ class ExecutorGrid(BaseGrid):
             wire.stamp(message, f"{next(self._ids):08x}")
         for message in sorted(messages, key=lambda message: self._places[message.metadata.dst_node_id]):
             context = self._contexts[message.metadata.dst_node_id]
-            self._running[message.metadata.message_id] = self._executor.submit(_answer, wire.encode(message), context)
+            self._running[message.metadata.message_id] = self._executor.submit(answer, wire.encode(message), context)
         return [message.metadata.message_id for message in messages]
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
@@ -52,12 +52,12 @@ class ExecutorGrid(BaseGrid):
         return arrived
 
 
-def _answer(encoded: bytes, context: Context) -> tuple[bytes, Context, float]:
+def answer(encoded: bytes, context: Context) -> tuple[bytes, Context, float]:
     """In a worker: the ClientApp's reply, the node's state after it, and the CPU time."""
     wire.start_run()
-    started, message = time.process_time(), wire.decode(encoded)
+    started, message = time.thread_time(), wire.decode(encoded)
     try:
         reply = client.app(message, context)
     except FedfragError as error:
         reply = Message(Error(0, str(error)), reply_to=message)
-    return wire.encode(reply), context, time.process_time() - started
+    return wire.encode(reply), context, time.thread_time() - started

@@ -39,9 +39,10 @@ def open_study(scenario: Scenario, folder: Path) -> Store:
     claim(folder, "simulation", scenario.identity)
     if not (folder / STUDY_FILE).exists():
         write_text(folder / STUDY_FILE, scenario.study.to_toml())
-    origin.record(folder, scenario.clients, np.setdiff1d(*scenario.digests))
+    if not (folder / origin.FILE).exists():
+        origin.record(folder, scenario.clients, np.setdiff1d(*scenario.digests))
     store = Store(folder, create=True)
-    if store.study != scenario.study:
+    if store.study.for_training() != scenario.study.for_training():
         raise FedfragError(f"{folder / STUDY_FILE} was edited after its run began. Choose another --out.")
     return store
 

@@ -17,7 +17,7 @@ from fedfrag.data.splits import Split, stratified_test
 from fedfrag.errors import FedfragError, listing
 from fedfrag.learners.learner import learner_named
 from fedfrag.reports.setup import Setup
-from fedfrag.study import Settings, Study
+from fedfrag.study import POLICY, Settings, Study
 
 MAX_CLIENTS = 100_000
 
@@ -38,8 +38,7 @@ class Scenario:
         if not 1 <= clients <= MAX_CLIENTS:
             raise FedfragError(f"--clients is {clients}. Give a number from 1 to {MAX_CLIENTS:,}.")
         parsed = Split.parse(split)
-        settings = Settings.read(Path(study).expanduser()) if isinstance(study, str | Path) else study or Settings()
-        settings = settings.with_options(**options)
+        settings = Settings.given(study).with_options(**options)
         for name in settings.learners:
             learner_named(name)
         windows.parse(settings.window)
@@ -87,7 +86,7 @@ class Scenario:
             "data": self.dataset.fingerprint(),
             "clients": self.clients,
             "split": str(self.split),
-            **self.study.model_dump(mode="json"),
+            **self.study.model_dump(mode="json", exclude=POLICY),
             "partition": partition,
         }
 

@@ -93,7 +93,7 @@ def simulate(
     }
     members = (tally.members == test.labels).mean(axis=1)
     cost = store.total_cost(stack)
-    notes = scenario.notes()
+    notes = scenario.notes() + vote.notes
     if unjudged := vote.unjudged(default):
         notes += (
             f"No site can tell these from most other classes, so the vote will rarely name them: {listing(unjudged)}.",

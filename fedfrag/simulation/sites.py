@@ -58,7 +58,7 @@ class Sites:
 
     def connect(self, on_reply: Callable[[], None] = lambda: None) -> Network:
         """A new network: no bytes counted yet, and no state at the sites."""
-        fragments, study = self.scenario.fragments, self.scenario.study.model_dump_json()
+        fragments, study = self.scenario.fragments, self.scenario.study.for_training()
         shared = {"fragments": str(self.fragments), "device": self.machine.device}
         contexts = {
             site: Context(wire.RUN_ID, site, {"site": site, **shared}, RecordDict(), {"study": study})
@@ -71,7 +71,7 @@ class Sites:
         self._exchange(OneUpload, store, label, len(store.sites()))
 
     def stack(self, store: Store, label: str = "Stacking") -> None:
-        if not store.snapshot().stacker:
+        if not store.is_stacked():
             self._exchange(Stacking, store, label, len(store.costs("sums")))
 
     def _exchange(self, kind: type[Exchange], store: Store, label: str, done: int) -> None:
@@ -89,7 +89,7 @@ class Sites:
 @contextmanager
 def deal(scenario: Scenario, machine: Machine) -> Iterator[Sites]:
     """Put each site's images where the workers can map them, for as long as the block lasts."""
-    executor = workers.executor(min(machine.workers, scenario.clients))
+    executor = workers.executor(min(machine.workers, scenario.clients), workers.uses_cuda(machine.device))
     with workers.scratch_folder() as folder:
         try:
             write_fragments(folder, scenario.dataset.images, scenario.fragments, scenario.study)

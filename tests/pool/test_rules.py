@@ -14,9 +14,11 @@ def votes(probabilities, counts=None, accuracies=None, closeness=None):
     """Of one image."""
     logits = np.log(np.array(probabilities) + 1e-20)[:, None].astype(np.float32)
     members, _, classes = logits.shape
+    counts = np.array(counts or [[100] * classes] * members)
     return Votes(
         logits,
-        np.array(counts or [[100] * classes] * members),
+        counts,
+        counts,
         np.array(accuracies or [1] * members, float),
         np.array([closeness or [np.nan] * classes]),
     )
@@ -32,7 +34,7 @@ def random_votes(members, classes, seed):
     counts[:, 0] += 1
     logits = np.log(rules.softmax(3 * rng.normal(size=(members, 4, classes)))).astype(np.float32)
     closeness = np.where(rng.random(classes) < 0.5, rng.random((4, classes)), np.nan)
-    return Votes(logits, counts, rng.random(members), closeness)
+    return Votes(logits, counts, counts, rng.random(members), closeness)
 
 
 THREE = [[0.5, 0.4, 0.1], [0.6, 0.3, 0.1], [0.0, 0.9, 0.1]]
@@ -110,7 +112,7 @@ def test_with_many_classes_the_shortlist_finds_the_class_that_members_favour():
 @given(st.sampled_from(list(rules.RULES)), st.integers(1, 9), st.integers(2, 30), st.integers(0, 999))
 def test_rules_give_probabilities_whatever_the_members_order(name, members, classes, seed):
     given = random_votes(members, classes, seed)
-    reverse = Votes(given.logits[::-1], given.class_counts[::-1], given.accuracies[::-1], given.closeness)
+    reverse = Votes(given.logits[::-1], *[given.class_counts[::-1]] * 2, given.accuracies[::-1], given.closeness)
     found = apply(rule_named(name), given, name)
     assert (found >= 0).all() and found.sum(axis=1) == pytest.approx(1)
     np.testing.assert_allclose(apply(rule_named(name), reverse, name), found, atol=1e-4)

@@ -1,0 +1,39 @@
+"""How far a site's class counts are believed. They set its weight, and nobody can check them."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_DOUBTED_ABOVE = 4  # times the next-largest site
+_MARGIN = 1.25  # by which a site may always pass the next-largest
+
+Counts = NDArray[np.float64]
+
+
+def believed(claims: Mapping[int, Sequence[int] | NDArray[np.intp]], trusted: Collection[int]) -> dict[int, Counts]:
+    """Each site's images by class, with the largest site's cut down where it would rule the rest.
+
+    It may weigh half as much as all others together, or a little more than the next-largest. If it claims several
+    times the next-largest, it counts as the median site: under skew even that much weight would decide most pairs.
+    """
+    counts = {site: np.array(claim, float) for site, claim in claims.items()}
+    if len(counts) < 2 or (top := max(counts, key=lambda site: counts[site].sum())) in trusted:
+        return counts
+    own, others = counts[top], np.array([row for site, row in counts.items() if site != top])
+    runner_up = others.sum(axis=1).max()
+    if own.sum() > _DOUBTED_ABOVE * runner_up:
+        counts[top] = np.minimum(own, np.maximum(np.median(others, axis=0), 1))
+    else:
+        counts[top] = own * min(1, max(_MARGIN * runner_up, others.sum() / 2) / own.sum())
+    return counts
+
+
+def doubts(claims: Mapping[int, Sequence[int] | NDArray[np.intp]], trusted: Collection[int]) -> tuple[str, ...]:
+    """A note for a site whose weight is cut to under half."""
+    return tuple(
+        f"Site {site} claims {sum(claims[site]):,} images, far more than any other, and weighs as {counts.sum():,.0f}. "
+        f"If the claim is true, put trusted_sites = [{site}] in the study file."
+        for site, counts in believed(claims, trusted).items()
+        if 2 * counts.sum() < sum(claims[site])
+    )
