@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ import typer
 import typer.core
 
 import fedfrag
+from fedfrag.cli import deploying
 from fedfrag.cli import options as o
 from fedfrag.errors import FedfragError
 
@@ -25,7 +27,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-pool = typer.Typer(help="Look into a study's pool.", no_args_is_help=True)
+pool = typer.Typer(help="Look into a study's pool, or add to it.", no_args_is_help=True)
 app.add_typer(pool, name="pool")
 
 
@@ -110,7 +112,7 @@ def compare(
 
 @app.command()
 def predict(
-    study: o.StudyFolder,
+    study: Annotated[Path, typer.Argument(help="A study folder, or the kit for a served one.", show_default=False)],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.", show_default=False)],
     rule: o.Rule = None,
     json: o.Json = False,
@@ -118,7 +120,10 @@ def predict(
     """Classify images by a study's pool."""
     from fedfrag.cli import printing
 
-    (printing.as_json if json else printing.predictions)(fedfrag.load(study).predict(images, rule))
+    with fedfrag.connect(study) if study.is_file() else nullcontext(fedfrag.load(study)) as voting:
+        (printing.as_json if json else printing.predictions)(voting.predict(images, rule))
+        for note in voting.notes:
+            print(note, file=sys.stderr)
 
 
 @app.command()
@@ -135,6 +140,10 @@ def list_members(study: o.StudyFolder, json: o.Json = False) -> None:
     from fedfrag.cli import printing
 
     (printing.as_json if json else printing.members)(fedfrag.load(study).members())
+
+
+app.add_typer(deploying.app)
+pool.command()(deploying.add)
 
 
 def main() -> None:

@@ -13,8 +13,9 @@ from fedfrag.errors import listing
 from fedfrag.reports.units import percent, size
 
 if TYPE_CHECKING:
+    from fedfrag.pool.inputs import Prediction
     from fedfrag.pool.metrics import Evaluation, Interval
-    from fedfrag.pool.prediction import MemberInfo, Prediction
+    from fedfrag.pool.prediction import MemberInfo
     from fedfrag.reports.comparison import Comparison
     from fedfrag.reports.setup import Setup
     from fedfrag.simulation.simulate import Simulation
@@ -60,7 +61,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 def simulation(result: Simulation) -> None:
     _setup(result.setup, result.notes)
     clients = result.setup.clients
-    _table(
+    table(
         [
             (
                 f"{result.members} members alone",
@@ -83,7 +84,7 @@ def comparison(result: Comparison) -> None:
     from fedfrag.reports.tables import rows
 
     _setup(result.setup, result.notes)
-    _table(rows(result.methods))
+    table(rows(result.methods))
     seeds = f" Means over {len(result.seeds)} seeds, with the standard deviation." * (len(result.seeds) > 1)
     print(f"Bytes are over all clients.{seeds}\n", *(line.text for line in result.headlines), sep="\n")
     print(f"\nTook {result.seconds:.0f} s. JSON, CSV, LaTeX, the plot and the partition are in {result.folder}")
@@ -91,18 +92,18 @@ def comparison(result: Comparison) -> None:
 
 def predictions(found: list[Prediction]) -> None:
     rows = [(p.path, p.label, percent(p.probabilities[p.label]), percent(p.agreement)) for p in found]
-    _table([("Image", "Label", "Probability", "Agreement"), *rows], left=2)
+    table([("Image", "Label", "Probability", "Agreement"), *rows], left=2)
 
 
 def members(found: list[MemberInfo]) -> None:
     window = "{height}x{width} at {top},{left}".format_map
     rows = [(m.id, m.learner, window(m.window), m.site, m.samples, percent(m.accuracy), m.bytes) for m in found]
-    _table([("Id", "Learner", "Window", "Site", "Samples", "Held-out accuracy", "Bytes"), *rows], left=3)
+    table([("Id", "Learner", "Window", "Site", "Samples", "Held-out accuracy", "Bytes"), *rows], left=3)
 
 
 def evaluation(result: Evaluation) -> None:
     print(*result.notes, f"{result.images:,} images, rule {result.rule}, 95% intervals in brackets.\n", sep="\n")
-    _table(
+    table(
         [
             ("Accuracy", _within(result.accuracy, result.accuracy_interval)),
             ("Balanced accuracy", _within(result.balanced_accuracy, result.balanced_accuracy_interval)),
@@ -119,13 +120,13 @@ def evaluation(result: Evaluation) -> None:
         )
         for name, scores in result.per_class.items()
     ]
-    _table([("Class", "Images", "Sensitivity", "Specificity", "AUC"), *rows])
+    table([("Class", "Images", "Sensitivity", "Specificity", "AUC"), *rows])
     if len(result.classes) > _WIDEST_MATRIX:
         print("\nThe confusion matrix is too wide for a terminal; --json has it.")
         return
     print("\nConfusion: a row for each true class, a column for each answer.")
     matrix = [(f"[{i}] {name}", *result.confusion[i]) for i, name in enumerate(result.classes)]
-    _table([("", *(f"[{i}]" for i in range(len(matrix)))), *matrix])
+    table([("", *(f"[{i}]" for i in range(len(matrix)))), *matrix])
 
 
 def _setup(setup: Setup, notes: Iterable[str]) -> None:
@@ -149,7 +150,7 @@ def _within(value: float | None, interval: Interval | None) -> str:
     return f"{percent(value)} [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else "-"
 
 
-def _table(rows: Sequence[Sequence[object]], left: int = 1) -> None:
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> None:
     """Plain columns, the first `left` of them flush left. A rich Table would cut paths to fit the terminal."""
     cells = [["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

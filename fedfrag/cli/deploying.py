@@ -1,0 +1,172 @@
+"""The commands of a coordinator and of a site."""
+
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import fedfrag
+from fedfrag.cli import options as o
+
+app = typer.Typer()
+
+_Name = Annotated[str, Argument(help="The site's name.", show_default=False)]
+_File = Annotated[Path, Argument(show_default=False)]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(help="The study folder to make.", metavar="STUDY", show_default=False)],
+    like: Annotated[
+        str | None, Option(help="Take classes, size and channels from these images.", metavar="PATH")
+    ] = None,
+    classes: Annotated[str | None, Option(help="Class names, in order.", metavar="A,B,C")] = None,
+    image_size: Annotated[str | None, Option(help="Pixels a side (64), or 48x64.", metavar="N")] = None,
+    channels: Annotated[int | None, Option(help="1 for grey, 3 for colour.")] = None,
+    sites: Annotated[int, Option(help="Sites expected. With under 8, each trains several members.")] = 20,
+    allow: Annotated[
+        str | None, Option(help="Requests that sites will answer.", metavar="stack,fedavg", show_default="none")
+    ] = None,
+    window: o.Window = None,
+    learner: o.Learner = None,
+    epochs: o.Epochs = None,
+    seed: o.Seed = None,
+    study: o.StudyFile = None,
+    json: o.Json = False,
+) -> None:
+    """Make a study that real sites can join."""
+    from fedfrag.cli import deployment_text as text
+
+    founded = fedfrag.init(
+        folder, like=like, classes=classes, image_size=image_size, channels=channels, sites=sites, allow=allow,
+        window=window, learner=learner, epochs=epochs, seed=seed, study=study,
+    )  # fmt: skip
+    text.show(founded, text.founded, json)
+
+
+@app.command()
+def invite(
+    study: o.StudyFolder,
+    site: _Name,
+    address: Annotated[str, Option(help="Where this site reaches the server.", metavar="HOST:PORT")],
+    out: Annotated[Path, Option(help="The kit to write.", metavar="FILE.kit")],
+    predict_only: Annotated[bool, Option("--predict-only", help="A kit that can predict, and not join.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Write a site's kit, in place of any that it has."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.invite(study, site, address=address, out=out, predict_only=predict_only), text.invitation, json)
+
+
+@app.command()
+def revoke(study: o.StudyFolder, site: _Name, json: o.Json = False) -> None:
+    """Stop a site's kit from working."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.revoke(study, site), text.revoked, json)
+
+
+@app.command()
+def serve(
+    study: o.StudyFolder,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", show_default="all interfaces, the latest invitation's port")
+    ] = None,
+    metrics: Annotated[str | None, Option(help="Show Prometheus metrics here.", metavar="HOST:PORT")] = None,
+) -> None:
+    """Take in members and answers, and predict, over gRPC."""
+    import logging
+
+    handler, log, stop = logging.StreamHandler(), logging.getLogger("fedfrag"), threading.Event()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    fedfrag.serve(study, listen=listen, metrics=metrics, stop=stop)
+
+
+@app.command()
+def request(
+    study: o.StudyFolder,
+    kind: Annotated[str, Argument(metavar="stack|fedavg", show_default=False)],
+    rounds: Annotated[int | None, Option(help="Of FedAvg.", show_default="20")] = None,
+    epochs: Annotated[int | None, Option(help="In each round of FedAvg.", show_default="2")] = None,
+    learning_rate: Annotated[float | None, Option(help="Of FedAvg.", show_default="0.1")] = None,
+    files: Annotated[Path | None, Option(help="Write a file for each site that owes.", metavar="FOLDER")] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Close the open request of this kind.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Ask the sites for a further exchange."""
+    from fedfrag.cli import deployment_text as text
+
+    found = fedfrag.request(
+        study, kind, rounds=rounds, epochs=epochs, learning_rate=learning_rate, files=files, cancel=cancel
+    )
+    text.show(found, text.requested, json)
+
+
+@app.command()
+def status(study: o.StudyFolder, json: o.Json = False) -> None:
+    """Show who has joined, and who still owes what."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.status(study), text.status, json)
+
+
+@app.command()
+def join(
+    kit: Annotated[Path, Argument(help="The kit from the coordinator.", show_default=False)],
+    dataset: Annotated[
+        str | None, Option(help="This site's images. Without it, saved members are sent.", metavar="PATH")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Train, show what would leave, and stop.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Stay, and answer requests as they come.")] = False,
+    offline: Annotated[Path | None, Option(help="Write to this file, and connect to nothing.", metavar="FILE")] = None,
+    request: Annotated[Path | None, Option(help="A request to answer with --offline.", metavar="FILE")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Send without asking.")] = False,
+    group: o.Group = None,
+    device: o.Device = "auto",
+    state: Annotated[
+        Path | None, Option(help="Where this site keeps its members.", metavar="FOLDER", show_default="in your profile")
+    ] = None,
+    patience: Annotated[float, Option(help="Seconds to keep trying a server that is down.", min=0)] = 120,
+    json: o.Json = False,
+) -> None:
+    """Train on this site's images, send the members, and answer open requests."""
+    from fedfrag.cli import deployment_text as text
+
+    result = fedfrag.join(
+        kit, dataset, dry_run=dry_run, wait=wait, offline=offline, request=request, group=group, device=device,
+        state=state, patience=patience, confirm=text.asking(yes or dry_run, json), report=text.aside,
+    )  # fmt: skip
+    text.show(result, text.joined, json)
+    if result.outcome == "not sent" and not dry_run:
+        raise typer.Exit(1)
+
+
+@app.command()
+def backup(study: o.StudyFolder, file: _File, json: o.Json = False) -> None:
+    """Copy a study, served or not, to one file."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.backup(study, file), text.backed_up, json)
+
+
+@app.command()
+def restore(file: _File, study: o.StudyFolder, json: o.Json = False) -> None:
+    """Make a new study folder from a backup."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.restore(file, study), text.restored, json)
+
+
+def add(study: o.StudyFolder, file: _File, json: o.Json = False) -> None:
+    """Take in a file from `join --offline`."""
+    from fedfrag.cli import deployment_text as text
+
+    text.show(fedfrag.add(study, file), text.added, json)

@@ -1,0 +1,162 @@
+"""What the commands of a coordinator and of a site print and ask."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, TypeVar
+
+from fedfrag.cli.printing import as_json, table
+from fedfrag.errors import FedfragError, listing
+from fedfrag.reports.units import size
+
+if TYPE_CHECKING:
+    from fedfrag.deployment.coordinator.backups import Copy
+    from fedfrag.deployment.coordinator.commands import Added, Requested, Revoked
+    from fedfrag.deployment.coordinator.founding import Founded
+    from fedfrag.deployment.coordinator.inviting import Invitation
+    from fedfrag.deployment.coordinator.status import RequestStatus, Status
+    from fedfrag.deployment.site.disclosure import Disclosure
+    from fedfrag.deployment.site.joining import Joined
+
+T = TypeVar("T")
+
+_LEAVING = {"members": "This site's members", "stack": "Sums for the stacked vote", "fedavg": "A model for FedAvg"}
+_STATES = {
+    "superseded": "superseded, as the pool has changed; request it again",
+    "failed": "failed, as no site could answer or the model diverged",
+}
+
+
+def show(result: T, as_text: Callable[[T], None], json: bool) -> None:
+    (as_json if json else as_text)(result)
+
+
+def aside(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def founded(result: Founded) -> None:
+    study = result.settings
+    (height, width), colour = study["image_size"], "colour" if study["channels"] == 3 else "grey"
+    print(
+        f"Made {result.study}, for {colour} images of {height}x{width}. Classes: {listing(study['classes'], 12)}.",
+        f"Members a site: {study['members_per_site']}. Epochs: {study['epochs']}. {_allowed(study['allow'])}",
+        "Each kit holds a copy of study.toml, so make any change to it before `fedfrag invite`.",
+        sep="\n",
+    )
+
+
+def invitation(result: Invitation) -> None:
+    role = "for prediction only" if result.site is None else f"site {result.site}"
+    print(f'Wrote {result.kit} for "{result.name}" ({role}), to reach {result.address}.')
+    print("It holds a private key, so hand it over as you would a password.")
+    if result.reissued:
+        print(f'The earlier kit of "{result.name}" no longer works.')
+
+
+def revoked(result: Revoked) -> None:
+    staying = f" Its members stay in the pool: {result.members}." * bool(result.members)
+    print(f'The kit of "{result.name}" no longer works.{staying} `fedfrag invite` makes a new one.')
+
+
+def requested(result: Requested) -> None:
+    _request(result.request)
+    if result.files:
+        table([("Site", "File"), *result.files.items()], left=2)
+
+
+def added(result: Added) -> None:
+    outcomes = "; ".join(f"{what} {outcome}" for what, outcome in result.outcomes.items())
+    print(f'From "{result.name}" (site {result.site}): {outcomes}. The pool is at version {result.version}.')
+
+
+def status(result: Status) -> None:
+    sites = [site for site in result.sites if site.site is not None]
+    print(
+        f"Joined: {sum(site.joined for site in sites)} of {len(sites)} sites. Members: {result.members}. "
+        f"Pool version: {result.version}. Rule: {result.rule}.",
+        f"Bytes: {size(result.bytes['up'])} up, {size(result.bytes['down'])} down. {_allowed(result.allow)}",
+        *result.notes,
+        sep="\n",
+    )
+    rows = [
+        (
+            site.name,
+            ("predicts" if site.site is None else "joined" if site.joined else "invited") + ", revoked" * site.revoked,
+            ", ".join(site.owes) or "-",
+            "-" if site.site is None else site.site,
+            site.members,
+            site.samples,
+            site.expires,
+        )
+        for site in result.sites
+    ]
+    if rows:
+        print()
+        table([("Name", "State", "Owes", "Site", "Members", "Samples", "Kit expires"), *rows], left=3)
+    for request in result.requests:
+        print()
+        _request(request)
+
+
+def backed_up(result: Copy) -> None:
+    print(f"Wrote {result.path}: pool version {result.version}, members: {result.members}.")
+    print("It holds the study's private key, so keep it as safe as the study folder.")
+
+
+def restored(result: Copy) -> None:
+    print(f"Restored {result.path}: pool version {result.version}, members: {result.members}.")
+    print("Repeat any `revoke` and `invite` made after the backup. Sites that joined after it must run `join` again.")
+
+
+def joined(result: Joined) -> None:
+    endings = {
+        "sent": "has joined",
+        "held already": "is in the pool already, with these members",
+        "written": "wrote its file. The coordinator takes it in with `fedfrag pool add`",
+        "not sent": "sent nothing. Its members are saved, so the next `join` need not train",
+    }
+    print(f'"{result.name}" (site {result.site}) {endings[result.outcome]}.')
+
+
+def asking(yes: bool, json: bool) -> Callable[[Disclosure], bool]:
+    """Shows what would leave and, unless `yes`, asks."""
+
+    def confirm(leaving: Disclosure) -> bool:
+        with redirect_stdout(sys.stderr if json else sys.stdout):
+            _disclosure(leaving)
+            try:
+                return yes or input("Send this? [y/N] ").strip().lower() in ("y", "yes")
+            except EOFError:
+                print()
+                raise FedfragError("Nobody is there to agree, so this was not sent. Add --yes to send it.") from None
+
+    return confirm
+
+
+def _disclosure(leaving: Disclosure) -> None:
+    print(f"\n{_LEAVING[leaving.what]}, {leaving.bytes:,} bytes in all:\n")
+    rows = [(tensor.name, "x".join(map(str, tensor.shape)), f"{tensor.bytes:,}") for tensor in leaving.tensors]
+    table([("Tensor", "Shape", "Bytes"), *rows], left=2)
+    if leaving.class_counts:
+        print()
+        table([("Class", "Images"), *leaving.class_counts.items()])
+    besides = f"Besides these: {leaving.besides}. " * bool(leaving.besides)
+    print(f"\n{besides}No image or file name is in it.", flush=True)
+
+
+def _request(request: RequestStatus) -> None:
+    stage = f", round {request.round} of {request.rounds}" * (request.kind == "fedavg")
+    owing = f" Waiting for: {listing(request.owing)}." * bool(request.owing)
+    state = _STATES.get(request.state, request.state)
+    print(f"Request {request.number} ({request.kind}{stage}): {state}. Answers: {request.answered}.{owing}")
+    for name, reason in request.refused.items():
+        print(f'  "{name}" refused: {reason}')
+    if request.model:
+        print(f"  Its model is the study folder {request.model}")
+
+
+def _allowed(kinds: tuple[str, ...]) -> str:
+    return f"Requests allowed: {', '.join(kinds) or 'none'}."

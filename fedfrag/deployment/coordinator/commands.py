@@ -1,0 +1,144 @@
+"""What a coordinator does to a study under way. Each works whether or not the server runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedfrag.deployment import certificates, parcels
+from fedfrag.deployment.coordinator import fedavg_request, grid, inbox, mail, roster, stack_request
+from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.deployment.coordinator.status import RequestStatus, request_status
+from fedfrag.errors import FedfragError, suggestion
+from fedfrag.federation import averaging
+from fedfrag.pool.store import STUDY_FILE
+
+_KINDS = ("stack", "fedavg")
+
+
+@dataclass(frozen=True)
+class Requested:
+    request: RequestStatus
+    files: dict[str, str]  # by the site's name
+
+
+@dataclass(frozen=True)
+class Added:
+    name: str
+    site: int
+    outcomes: dict[str, str]  # for "members", and for each kind of request that the file answers
+    version: int
+
+
+@dataclass(frozen=True)
+class Revoked:
+    name: str
+    site: int | None
+    members: int  # which stay in the pool
+
+
+def request(
+    study: str | Path,
+    kind: str,
+    *,
+    rounds: int | None = None,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    files: str | Path | None = None,
+    cancel: bool = False,
+) -> Requested:
+    """Ask the sites that have joined for stacking sums, or for rounds of FedAvg. An open request stays as it is.
+
+    `files` is a folder, in which each site that owes an answer gets a file for `join --request`.
+
+    >>> fedfrag.request("eyes", "stack").request.owing
+    """
+    if kind not in _KINDS:
+        raise FedfragError(f'There is no request "{kind}". {suggestion(kind, _KINDS, "requests")}')
+    options = {"rounds": rounds, "epochs": epochs, "learning_rate": learning_rate}
+    given = {key: value for key, value in options.items() if value is not None}
+    if given and kind == "stack":
+        raise FedfragError("--rounds, --epochs and --learning-rate are for fedavg. Leave them out.")
+    deployment = Deployment(study)
+    with deployment.store.writing() as db:
+        standing = mail.open_requests(db).get(kind)
+        if cancel:
+            if not standing:
+                raise FedfragError(f"No {kind} request is open. `fedfrag status` lists them.")
+            mail.close(db, standing, "cancelled")
+        elif not standing:
+            _check_possible(deployment, kind)
+            if kind == "stack":
+                stack_request.start(deployment, db)
+            else:
+                fedavg_request.start(deployment, db, _plan(given))
+        elif any(standing.settings[key] != value for key, value in given.items()):
+            raise FedfragError("A fedavg request with other settings is open. End it with --cancel first.")
+        latest = [request for request in mail.requests(db) if request.kind == kind][-1]
+        found = request_status(deployment, db, latest)
+    return Requested(found, _write_files(deployment, latest, Path(files).expanduser()) if files else {})
+
+
+def add(study: str | Path, file: str | Path) -> Added:
+    """Take in a file from `join --offline`, under the same checks as an upload.
+
+    >>> fedfrag.add("eyes", "north.member")
+    """
+    deployment, path = Deployment(study), Path(file).expanduser()
+    signer, messages = parcels.read(path, deployment.authority.certificate)
+    try:
+        if signer == deployment.authority.certificate:
+            raise FedfragError("It is a request, for a site to answer with `fedfrag join --request`.")
+        if signer.not_valid_after_utc < certificates.now():
+            raise FedfragError("The kit that signed it has expired. Invite the site again.")
+        with deployment.store.writing() as db:  # all of the file enters, or none
+            holder = roster.holding(db, certificates.key_id(signer))
+            outcomes = dict(inbox.receive(deployment, holder, message, from_file=True) for message in messages)
+            return Added(holder.name, holder.as_site(), dict(outcomes), deployment.store.version())
+    except FedfragError as error:
+        raise FedfragError(f"{path} is refused. {error}") from error
+
+
+def revoke(study: str | Path, site: str) -> Revoked:
+    """Stop a kit from working, at once. Its site's members stay, and no request waits for it any longer."""
+    deployment = Deployment(study)
+    with deployment.store.writing() as db:
+        holder = roster.revoke(db, site)
+        if holder.site is None:
+            return Revoked(holder.name, None, 0)
+        mail.excuse(db, holder.site)
+        inbox.advance(deployment, db)
+        return Revoked(holder.name, holder.site, len(deployment.store.members_of(holder.site)))
+
+
+def _check_possible(deployment: Deployment, kind: str) -> None:
+    if kind not in deployment.study.allow:
+        raise FedfragError(
+            f'This study does not allow {kind} requests. Add "{kind}" to allow in {deployment.folder / STUDY_FILE}, '
+            "and invite the sites again: each goes by the study in its kit."
+        )
+    with deployment.store.reading() as db:
+        if not grid.joined(deployment.store, db):
+            raise FedfragError("No site has joined yet, so there is nobody to ask. See `fedfrag status`.")
+    if kind == "stack" and deployment.store.summed(deployment.store.version()) == deployment.store.sites():
+        raise FedfragError("Every site's sums are in, and the pool has not changed since. The stacked vote is in use.")
+
+
+def _plan(given: dict[str, float]) -> averaging.Plan:
+    try:
+        return averaging.Plan.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise FedfragError(f"--{str(problem['loc'][0]).replace('_', '-')} is wrong: {problem['msg']}.") from None
+
+
+def _write_files(deployment: Deployment, request: mail.Request, folder: Path) -> dict[str, str]:
+    written = {}
+    with deployment.store.reading() as db:
+        names = {holder.site: holder.name for holder in roster.holders(db)}
+        for letter in mail.letters(db, request):
+            if letter.state in ("owed", "refused"):
+                path = folder / f"site-{letter.site}-{request.kind}.request"  # a name might not do as a path
+                parcels.write(path, [grid.addressed(db, letter)], deployment.authority)
+                written[names[letter.site]] = str(path)
+    return written

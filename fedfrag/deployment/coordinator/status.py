@@ -1,0 +1,85 @@
+"""Who has joined, and who still owes what."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from sqlite3 import Connection
+
+from fedfrag.deployment.coordinator import mail, roster
+from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.pool import claims, rules
+from fedfrag.pool.store import Cost
+
+
+@dataclass(frozen=True)
+class SiteStatus:
+    name: str
+    site: int | None  # None for a kit that may only predict
+    joined: bool
+    revoked: bool
+    expires: str
+    members: int
+    samples: int
+    owes: list[str]
+
+
+@dataclass(frozen=True)
+class RequestStatus:
+    number: int
+    kind: str
+    state: str
+    round: int
+    rounds: int
+    answered: int  # in this round
+    owing: list[str]
+    refused: dict[str, str]  # the reason, by the site's name
+    model: str | None  # FedAvg's study folder, once a round is complete
+
+
+@dataclass(frozen=True)
+class Status:
+    version: int
+    members: int
+    rule: str
+    allow: tuple[str, ...]
+    sites: list[SiteStatus]
+    requests: list[RequestStatus]
+    bytes: dict[str, int]
+    notes: tuple[str, ...]
+
+
+def status(study: str | Path) -> Status:
+    """The state of a deployment.
+
+    >>> [site.name for site in fedfrag.status("eyes").sites if not site.joined]
+    """
+    deployment = Deployment(study)
+    store = deployment.store
+    with store.reading() as db:
+        pool, counts = store.snapshot(), store.class_counts()
+        requests = [request_status(deployment, db, request) for request in mail.requests(db)]
+        sites = [
+            SiteStatus(
+                holder.name, holder.site, holder.site in counts, not holder.key, holder.expires,
+                0 if holder.site is None else len(store.members_of(holder.site)),
+                0 if holder.site is None else sum(counts.get(holder.site, ())),
+                [request.kind for request in requests if holder.name in request.owing],
+            )
+            for holder in roster.holders(db)
+        ]  # fmt: skip
+        spent = Cost.total(cost for exchange in ("member", "sums", "fedavg") for cost in store.costs(exchange).values())
+    return Status(
+        pool.version, len(pool.files), rules.STACKED if pool.stacker else rules.DEFAULT, store.study.allow, sites,
+        requests, {"up": spent.up, "down": spent.down}, pool.notes() + claims.doubts(counts, store.study.trusted_sites),
+    )  # fmt: skip
+
+
+def request_status(deployment: Deployment, db: Connection, request: mail.Request) -> RequestStatus:
+    names, letters = {holder.site: holder.name for holder in roster.holders(db)}, mail.letters(db, request)
+    model = deployment.model_folder(request.number)
+    return RequestStatus(
+        request.number, request.kind, request.state, request.round, request.settings.get("rounds", 1),
+        sum(letter.state == "answered" for letter in letters),
+        [names[letter.site] for letter in letters if letter.state == "owed"],
+        {names[site]: reason for site, reason in mail.refusals(db, request).items()},
+        str(model) if model.is_dir() else None,
+    )  # fmt: skip

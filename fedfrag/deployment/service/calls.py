@@ -1,0 +1,131 @@
+"""The service's calls."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from grpc_health.v1 import health, health_pb2
+
+from fedfrag.deployment import certificates, limits
+from fedfrag.deployment.coordinator import grid, inbox, mail, roster
+from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.deployment.service.allowance import Allowance
+from fedfrag.deployment.service.gate import Caller, Context, Gate, Incompatible, log
+from fedfrag.deployment.service.metrics import Metrics
+from fedfrag.deployment.service.partials import Partials
+from fedfrag.deployment.service.predicting import Predictor
+from fedfrag.deployment.v1 import study_pb2 as proto
+from fedfrag.pool.store import Entry
+
+T = TypeVar("T")
+
+
+class Calls:
+    """Slow work goes to threads, apart for storing and predicting, so that neither queues behind the other."""
+
+    def __init__(self, deployment: Deployment, metrics: Metrics, storing: Executor, predicting: Executor) -> None:
+        self._deployment, self._store, self._metrics = deployment, deployment.store, metrics
+        self._storing, self._predicting = storing, predicting
+        self.gate, self._predictor = Gate(self._store, metrics), Predictor(self._store)
+        self._partials = Partials(deployment.folder / "uploads")
+        self._entries = Allowance(limits.UPLOADS_AN_HOUR, 3600, "uploads of members an hour")
+        self._bells: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._version = version("fedfrag")
+
+    def ring(self) -> None:
+        """Wake the waiting sites that have mail."""
+        if self._bells:
+            with self._store.reading() as db:
+                for site in mail.owing_sites(db) & self._bells.keys():
+                    self._bells.pop(site).set()
+
+    async def Hello(self, greeting: proto.Greeting, context: Context) -> proto.Welcome:
+        async with self.gate("Hello", context) as caller:
+            if greeting.protocol != limits.PROTOCOL:
+                behind = "Upgrade fedfrag here" if greeting.protocol < limits.PROTOCOL else "Ask for its upgrade"
+                raise Incompatible(
+                    f"The server runs fedfrag {self._version} (protocol {limits.PROTOCOL}), and this is "
+                    f"{greeting.version[:40]} (protocol {greeting.protocol}). {behind}, or install that version."
+                )
+            site, is_due = caller.holder.site, certificates.is_half_spent(caller.certificate)
+            return proto.Welcome(
+                protocol=limits.PROTOCOL,
+                version=self._version,
+                study_hash=self._store.study.hash,
+                members=() if site is None else sorted(self._store.members_of(site)),
+                certificate=await _on(self._storing, self._renew, caller) if is_due else b"",
+            )
+
+    async def Pull(self, poll: proto.Poll, context: Context) -> proto.Task:
+        async with self.gate("Pull", context) as caller:
+            site, passed = caller.holder.as_site(), set(poll.passed)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(poll.wait_seconds, limits.WAIT_SECONDS)):
+                    while not (message := self._next_message(site, passed)):
+                        await self._bells[site].wait()
+                        self.gate.holder(caller.certificate)
+                    self._metrics.bytes.labels("down").inc(len(message))
+                    return proto.Task(message=message)
+            return proto.Task()
+
+    async def Upload(self, chunk: proto.Chunk, context: Context) -> proto.Receipt:
+        async with self.gate("Upload", context) as caller:
+            receipt = await _on(self._storing, self._take, caller.holder, chunk)
+            self._metrics.bytes.labels("up").inc(len(chunk.data))
+            self.ring()
+            return receipt
+
+    async def Predict(self, images: proto.Images, context: Context) -> proto.Predictions:
+        async with self.gate("Predict", context):
+            found = await _on(self._predicting, self._predictor, images)
+            self._metrics.predictions.inc(len(found.predictions))
+            return found
+
+    def _renew(self, caller: Caller) -> bytes:
+        renewal = self._deployment.authority.renewal(caller.certificate)
+        with self._store.writing() as db:
+            roster.note_renewal(db, caller.holder, renewal.not_valid_after_utc)
+        log.info('Renewed the certificate of "%s".', caller.holder.name)
+        return certificates.pem(renewal)
+
+    def _next_message(self, site: int, passed: set[str]) -> bytes:
+        with self._store.reading() as db:
+            letters = mail.waiting_for(db, site, passed)
+            return grid.addressed(db, letters[0]) if letters else b""
+
+    def _take(self, holder: roster.Holder, chunk: proto.Chunk) -> proto.Receipt:
+        whole = self._partials.add(holder.as_site(), chunk)
+        if isinstance(whole, int):
+            return proto.Receipt(outcome=proto.Receipt.INCOMPLETE, offset=whole)
+        what, outcome = inbox.receive(self._deployment, holder, whole, on_entry=self._expect)
+        log.info('From "%s" (site %d): %s, %d bytes, %s.', holder.name, holder.site, what, len(whole), outcome)
+        return proto.Receipt(outcome=proto.Receipt.OUTDATED if outcome == "outdated" else proto.Receipt.STORED)
+
+    def _expect(self, entry: Entry) -> None:
+        self._entries.spend(entry.site)
+        self._predictor.expect(entry)
+
+
+class Health(health.aio.HealthServicer):
+    """The standard health service, behind the same gate."""
+
+    def __init__(self, gate: Gate) -> None:
+        super().__init__()
+        self._gate = gate
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> Any:
+        async with self._gate("Check", context):
+            pass
+        return await super().Check(request, context)
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
+        async with self._gate("Watch", context):
+            await super().Watch(request, context)
+
+
+async def _on(executor: Executor, work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.wrap_future(executor.submit(work, *arguments))

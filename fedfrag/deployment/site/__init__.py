@@ -1,0 +1,1 @@
+"""A site's side: connecting, training, and deciding what leaves."""

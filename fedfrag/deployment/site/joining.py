@@ -1,0 +1,188 @@
+"""A site's one command: train, save, show, send, and answer what is asked."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedfrag.deployment import limits, parcels
+from fedfrag.deployment.kit import Kit
+from fedfrag.deployment.site import disclosure
+from fedfrag.deployment.site.disclosure import Disclosure
+from fedfrag.deployment.site.link import Link, Refused, Unreachable
+from fedfrag.deployment.site.memory import Memory
+from fedfrag.deployment.site.node import Node
+from fedfrag.deployment.site.requests import Answer, Answerer
+from fedfrag.errors import FedfragError
+from fedfrag.federation import wire
+from fedfrag.federation.strategies import files_in
+from fedfrag.files import alone_with
+from fedfrag.member import member_id
+from fedfrag.simulation import workers
+
+Confirm = Callable[[Disclosure], bool]
+Report = Callable[[str], None]
+
+
+@dataclass
+class Joined:
+    name: str
+    site: int
+    members: list[str]  # their ids
+    trained: bool  # in this call
+    upload: Disclosure
+    outcome: str = "not sent"  # or "sent", "held already", "written"
+    answered: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)  # the reason, by request
+
+
+def join(
+    kit: str | Path,
+    dataset: str | Path | None = None,
+    *,
+    dry_run: bool = False,
+    wait: bool = False,
+    offline: str | Path | None = None,
+    request: str | Path | None = None,
+    group: str | None = None,
+    device: str = "auto",
+    state: str | Path | None = None,
+    patience: float = 120,
+    confirm: Confirm = lambda leaving: True,
+    report: Report = lambda line: None,
+) -> Joined:
+    """Train this site's members unless they are saved already, send them, and answer any open requests.
+
+    The arguments are the command's options. Nothing leaves unless `confirm`, which sees it first, returns True.
+    `report` hears what is happening, line by line.
+
+    >>> fedfrag.join("north.kit", "images").outcome
+    """
+    if wait and (offline or dry_run or dataset is None):
+        raise FedfragError("--wait needs --dataset and a connection. Leave out --offline and --dry-run.")
+    if request and (dataset is None or not (offline or dry_run)):
+        raise FedfragError("--request needs --dataset, and --offline FILE to hold the answer.")
+    workers.worker_count(1, device)
+    given = Kit.read(Path(kit).expanduser())
+    if (site := given.site) is None:
+        raise FedfragError(f"{kit} is for prediction only. Ask the coordinator for a site's kit.")
+    memory = Memory(given, state)
+    held = memory.renewing(given)
+    held.check_dates()
+    asked = _requests_in(Path(request).expanduser(), held) if request else []
+    if offline:
+        parcels.check_room(Path(offline).expanduser())
+
+    with ExitStack() as cleanup:
+        cleanup.enter_context(
+            alone_with(memory.folder, f'Another `fedfrag join` runs for "{held.name}". Stop it first.')
+        )
+        link = None
+        if not (offline or dry_run):
+            link = cleanup.enter_context(closing(Link(held, memory, math.inf if wait else patience, report)))
+            _look_ahead(link, report)
+        node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
+        reply, trained = _members(node, memory, report)
+        ids = sorted(map(member_id, files_in(wire.decode(reply))))
+        result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
+
+        def agrees(leaving: Disclosure) -> bool:
+            return confirm(leaving) and not dry_run
+
+        answerer = Answerer(node, held.study, site, memory.answers, agrees) if node else None
+        if link:
+            _send(link, reply, result, agrees, report)
+            if result.outcome != "not sent":
+                _answer(link, answerer, wait, result, report)
+        elif agrees(result.upload) or dry_run:
+            answers = [answer for message in asked if answerer and (answer := answerer(message))]
+            if offline and not dry_run:
+                parcels.write(Path(offline).expanduser(), [reply, *(a.reply for a in answers)], held.identity)
+                result.outcome = "written"
+            for answer in answers:
+                _note(answer, result, report)
+    return result
+
+
+def _requests_in(path: Path, kit: Kit) -> list[bytes]:
+    signer, messages = parcels.read(path, kit.issuer)
+    if signer != kit.issuer:
+        raise FedfragError(f"{path} is a site's file, and no request. Name one from `fedfrag request --files`.")
+    if others := {wire.decode(message).metadata.dst_node_id for message in messages} - {kit.site}:
+        raise FedfragError(f"{path} is for site {others.pop()}, and this is site {kit.site}. Ask for the right file.")
+    return messages
+
+
+def _look_ahead(link: Link, report: Report) -> None:
+    """Fail now for what no wait would cure. A server that is merely down may be back when training ends."""
+    try:
+        link.hello(retry=False)
+    except Unreachable as error:
+        report(f"{error} Going on, to try again afterwards.")
+    link.close()  # it would not outlast a long training
+
+
+def _members(node: Node | None, memory: Memory, report: Report) -> tuple[bytes, bool]:
+    """The reply that holds the site's members, and whether they were trained just now."""
+    saved = memory.members()
+    for note in node.notes if node else ():
+        report(note)
+    if saved and (not node or saved[0] == node.origin):
+        report("Using the members that were trained and saved earlier.")
+        return saved[1], False
+    if not node:
+        raise FedfragError("This site has no saved members yet. Give --dataset with its images.")
+    changed = " The images or the study have changed, so the new members will replace the old." * bool(saved)
+    report(f"Training on {len(node.images):,} images.{changed}")
+    reply = node.train_members()
+    if len(reply) > limits.UPLOAD_BYTES:
+        raise FedfragError(
+            f"The members have {len(reply):,} bytes, past the limit of {limits.UPLOAD_BYTES:,}. Tell the coordinator."
+        )
+    memory.keep_members(node.origin, reply)
+    return reply, True
+
+
+def _send(link: Link, reply: bytes, result: Joined, agrees: Confirm, report: Report) -> None:
+    try:
+        if sorted(link.hello().members) == result.members:
+            result.outcome = "held already"
+        elif agrees(result.upload):
+            link.upload(reply)
+            result.outcome = "sent"
+            report("The server has stored the members.")
+    except Unreachable as error:
+        raise FedfragError(f"{error} The members are saved: the same command sends them, without training.") from error
+
+
+def _answer(link: Link, answerer: Answerer | None, wait: bool, result: Joined, report: Report) -> None:
+    passed: set[str] = set()
+    if wait:
+        report("Waiting for requests. Stop with Ctrl-C.")
+    while (message := link.pull(passed, wait)) or wait:
+        if not message:
+            continue
+        if not answerer:
+            report("A request is waiting. Run this with --dataset to answer it.")
+            return
+        answer, name = answerer(message), wire.decode(message).metadata.message_id
+        if not answer or answer.refusal:
+            passed.add(name)
+        try:
+            if answer and link.upload(answer.reply):
+                _note(answer, result, report)
+        except Refused as error:
+            if not wait:
+                raise
+            passed.add(name)  # one bad answer must not end a service
+            report(str(error))
+
+
+def _note(answer: Answer, result: Joined, report: Report) -> None:
+    if answer.refusal:
+        result.refused[answer.kind] = answer.refusal
+        report(f"Refused the {answer.kind} request: {answer.refusal}")
+    else:
+        result.answered.append(answer.label)
+        report(f"Answered: {answer.label}.")

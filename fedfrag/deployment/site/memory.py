@@ -1,0 +1,44 @@
+"""What a site keeps between runs: its members, a renewed certificate, and a record of its answers."""
+
+import os
+from pathlib import Path
+
+import click
+
+from fedfrag.deployment import certificates
+from fedfrag.deployment.kit import Kit
+from fedfrag.errors import FedfragError
+from fedfrag.files import write_private
+
+_LAYOUT = "v1"
+
+
+class Memory:
+    """It goes by the study and the site, and not by the kit's file, so a reissued kit finds it."""
+
+    def __init__(self, kit: Kit, root: str | Path | None) -> None:
+        root = Path(root or os.environ.get("FEDFRAG_STATE") or click.get_app_dir("fedfrag", roaming=False))
+        holder = certificates.key_id(kit.identity.certificate)[:16] if kit.site is None else f"site-{kit.site}"
+        self.folder = root.expanduser() / f"{certificates.key_id(kit.issuer)[:16]}-{holder}"
+        if any(found.name != _LAYOUT for found in self.folder.glob("v*")):
+            raise FedfragError(f"{self.folder} was written by a newer fedfrag. Upgrade.")
+        self._own = self.folder / _LAYOUT
+        self.answers = self._own / "answers"
+
+    def renewing(self, kit: Kit) -> Kit:
+        path = self._own / "certificate.pem"
+        return kit.renewed(path.read_bytes()) if path.exists() else kit
+
+    def keep_certificate(self, kit: Kit) -> None:
+        write_private(self._own / "certificate.pem", kit.certificate.encode())
+
+    def members(self) -> tuple[str, bytes] | None:
+        """A digest of what they were trained from, and the reply that holds them."""
+        path = self._own / "members"
+        if not path.exists():
+            return None
+        origin, _, reply = path.read_bytes().partition(b"\n")
+        return origin.decode("ascii", "replace"), reply
+
+    def keep_members(self, origin: str, reply: bytes) -> None:
+        write_private(self._own / "members", origin.encode() + b"\n" + reply)

@@ -1,0 +1,69 @@
+"""A site's images, and the ClientApp at work on them."""
+
+import hashlib
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Context, RecordDict
+
+from fedfrag.data.fragments import read_fragment, write_fragments
+from fedfrag.data.images import Images
+from fedfrag.data.reading import read_dataset
+from fedfrag.errors import FedfragError
+from fedfrag.federation import wire
+from fedfrag.federation.strategies import OneUpload, training_request
+from fedfrag.simulation import grid, workers
+from fedfrag.study import Study
+
+
+class Node:
+    """The app runs in a worker, as in a simulation, so that both give the same bytes. `cleanup` ends it all."""
+
+    def __init__(
+        self, study: Study, site: int, dataset: str | Path, group: str | None, device: str, cleanup: ExitStack
+    ) -> None:
+        found = read_dataset(dataset, study, group)
+        self._study, self._site, self._device, self._cleanup = study, site, device, cleanup
+        self.images, self.notes = found.images[~found.is_test], found.notes
+        if found.is_test.any():
+            self.notes += (f"The test part of {found.name}, {found.is_test.sum():,} images, is left out.",)
+
+    @cached_property
+    def origin(self) -> str:
+        """Equal for the same images and recipe, in any order and under any file names."""
+        images = self.images
+        columns = [images.digests(), images.labels, *([] if images.groups is None else [images.groups])]
+        rows = np.column_stack([column.astype("<u8") for column in columns])
+        return hashlib.sha256(rows[np.lexsort(rows.T)].tobytes() + self._study.for_training().encode()).hexdigest()
+
+    @cached_property
+    def _fragments(self) -> Path:
+        folder = self._cleanup.enter_context(workers.scratch_folder())
+        write_fragments(folder, self.images, [np.arange(len(self.images))], self._study)
+        return folder
+
+    @property
+    def training(self) -> Images:
+        return read_fragment(self._fragments, 0)[0]
+
+    def train_members(self) -> bytes:
+        content = RecordDict({"request": training_request(self._study)})
+        return self.answer(wire.encode(wire.lasting(content, self._site, OneUpload.message_type, "kit")))
+
+    def answer(self, message: bytes) -> bytes:
+        config = {"site": self._site, "fragments": str(self._fragments), "fragment": 0, "device": self._device}
+        context = Context(wire.RUN_ID, self._site, config, RecordDict(), {"study": self._study.for_training()})  # type: ignore[arg-type]
+        executor = workers.executor(1)
+        try:
+            reply, _, _ = executor.submit(grid.answer, message, context).result()
+        except BrokenExecutor as error:
+            raise FedfragError("Training was killed, most likely for lack of memory. Free some, and rerun.") from error
+        except BaseException:
+            workers.stop(executor)
+            raise
+        if (decoded := wire.decode(reply)).has_error():
+            raise FedfragError(decoded.error.reason)
+        return reply

@@ -1,0 +1,65 @@
+"""Prediction by a pool on another machine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from fedfrag.deployment import limits
+from fedfrag.deployment.kit import Kit
+from fedfrag.deployment.site.link import Link
+from fedfrag.deployment.site.memory import Memory
+from fedfrag.deployment.v1.study_pb2 import Images
+from fedfrag.errors import printable
+from fedfrag.pool.inputs import OneImage, Prediction, read_images
+
+
+class RemotePool:
+    """A served pool. It keeps one connection until it is closed."""
+
+    def __init__(self, kit: Kit, state: str | Path | None, patience: float) -> None:
+        self.study, self._link = kit.study, Link(kit, Memory(kit, state), patience, lambda line: None)
+        self.notes: tuple[str, ...] = ()  # what the server said of its last answer
+        self._link.hello()
+
+    def predict(
+        self, images: OneImage | Iterable[OneImage | NDArray[Any]], rule: str | None = None
+    ) -> list[Prediction]:
+        """As `Pool.predict`. The images are resized here, and their pixels go to the server."""
+        pixels, paths = read_images(images, self.study)
+        size = min(limits.IMAGES_A_CALL, max(1, limits.CALL_BYTES // 4 // pixels[0].nbytes))
+        found = []
+        for start in range(0, len(pixels), size):
+            answers = self._link.predict(Images(pixels=pixels[start : start + size].tobytes(), rule=rule))
+            self.notes = tuple(map(printable, answers.notes))
+            found += [
+                Prediction(
+                    path,
+                    one.label,
+                    dict(zip(self.study.classes, one.probabilities, strict=True)),
+                    one.agreement,
+                    answers.rule,
+                )
+                for path, one in zip(paths[start : start + size], answers.predictions, strict=True)
+            ]
+        return found
+
+    def close(self) -> None:
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+
+def connect(kit: str | Path, *, state: str | Path | None = None, patience: float = 5) -> RemotePool:
+    """Reach the pool that a kit is for. A failed call is tried again for `patience` seconds.
+
+    >>> with fedfrag.connect("ward.kit") as pool:
+    ...     pool.predict("scan.png")[0].label
+    """
+    return RemotePool(Kit.read(Path(kit).expanduser()), state, patience)

@@ -1,0 +1,164 @@
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+
+import fedfrag
+from fedfrag.deployment.kit import Kit
+from fedfrag.deployment.site.link import Link
+from fedfrag.deployment.site.memory import Memory
+from fedfrag.federation import wire
+from fedfrag.member import Member
+from fedfrag.pool.store import Store
+
+
+@pytest.fixture(autouse=True)
+def _a_machine_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDFRAG_STATE", str(tmp_path / "state"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return probe.getsockname()[1]
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def until():
+    def wait(condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not (found := condition()):
+            assert time.monotonic() < deadline, "It never happened."
+            time.sleep(0.05)
+        return found
+
+    return wait
+
+
+@pytest.fixture(scope="session")
+def ready(simulated):
+    """Members that were trained for the classes and images of every study here."""
+    return [Member.from_bytes(file) for file in Store(Path(simulated.study)).snapshot().files.values()]
+
+
+class Federation:
+    """A study on a free port of the loopback interface, and the usual steps with it."""
+
+    def __init__(self, folder, port, classes, ready, sample, cleanup, **options):
+        self.folder, self.port, self.address = Path(folder), port, f"127.0.0.1:{port}"
+        self._ready, self._sample, self._cleanup = ready, sample, cleanup
+        fedfrag.init(folder, classes=classes, image_size=28, channels=1, **{"epochs": 2} | options)
+
+    def invite(self, name, **options):
+        options = {"address": self.address, "out": f"{self.folder}-{name}.kit"} | options
+        return Path(fedfrag.invite(self.folder, name, **options).kit)
+
+    def serve(self, **options):
+        """Start the server on a thread, and give the function that stops it."""
+        stop, started = threading.Event(), queue.Queue()
+
+        def run():
+            try:
+                fedfrag.serve(
+                    self.folder, **{"listen": self.address} | options, stop=stop, on_ready=lambda: started.put(None)
+                )
+            except Exception as error:
+                started.put(error)
+
+        def end():
+            stop.set()
+            thread.join()
+
+        (thread := threading.Thread(target=run)).start()
+        self._cleanup.callback(end)
+        if error := started.get(timeout=60):
+            raise error
+        return end
+
+    def link(self, kit, patience=0):
+        kit = kit if isinstance(kit, Kit) else Kit.read(kit)
+        return self._cleanup.enter_context(contextlib.closing(Link(kit, Memory(kit, None), patience, print)))
+
+    def images(self, rows):
+        """A data set of these training images of the sample."""
+        images = self._sample.images[~self._sample.is_test][np.asarray(rows)]
+        path = Path(f"images-{len(list(Path().glob('images-*')))}.npz")
+        np.savez(path, x=images.pixels, y=images.labels, classes=self._sample.classes)
+        return path
+
+    def members(self, number, arrays=(), rounding=0.3, **manifest):
+        """The upload of a site with this number, without the wait for training."""
+        member = self._ready[number % len(self._ready)]
+        changed = member.manifest.model_copy(update={"site": number} | manifest)
+        file = replace(member, manifest=changed, arrays=member.arrays | dict(arrays)).to_bytes(rounding)
+        return self.reply(wire.lasting(RecordDict(), number, "train.members", "kit"), [file])
+
+    def reply(self, message, files):
+        return wire.encode(Message(RecordDict({"reply": ConfigRecord({"files": files})}), reply_to=message))
+
+    def status(self):
+        return fedfrag.status(self.folder)
+
+    def pool(self):
+        return Store(self.folder).snapshot()
+
+
+@pytest.fixture
+def found(simulated, ready, sample, free_port):
+    """Makes a `Federation`, from options of `init`."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as cleanup:
+        yield lambda **options: Federation(
+            f"study{next(numbers)}", free_port(), simulated.setup.classes, ready, sample, cleanup, **options
+        )
+
+
+@pytest.fixture
+def served(found):
+    federation = found(allow="stack,fedavg")
+    federation.stop = federation.serve()
+    return federation
+
+
+@pytest.fixture
+def start():
+    """Starts a program, by default a fedfrag command, that ends with the test at the latest."""
+    processes = []
+
+    def run(*arguments, program=(sys.executable, "-m", "fedfrag"), **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        processes.append(subprocess.Popen([*program, *map(str, arguments)], text=True, **pipes | options))
+        return processes[-1]
+
+    yield run
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="session")
+def listens(until):
+    def wait(port):
+        def answers():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        until(answers)
+
+    return wait
