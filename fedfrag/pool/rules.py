@@ -34,7 +34,7 @@ class Votes:
     logits: Array  # (members, images, classes): log-probabilities
     class_counts: Array  # (members, classes): training images
     believed_counts: Array  # (members, classes): the same, cut down where one site's would rule the rest
-    accuracies: Array  # (members,): on the site's held-out images; NaN where it had none
+    accuracies: Array  # (members,): on the site's held-out images; NaN where it had too few
     closeness: Array  # (images, classes): to the class's profiles; NaN where it has none
 
 
