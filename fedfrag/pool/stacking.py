@@ -3,7 +3,7 @@
 It takes the same sums as a ridge regression on one-hot labels, and gives every class the same prior.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -24,6 +24,19 @@ _IMAGES_A_COLUMN = 5  # at which the stacker and the default rule count the same
 def summed_part(images: Images, classes: int) -> Images:
     """Leaves out each class of which a site has fewer than ten different images."""
     return images[images.distinct_counts(classes)[images.labels] >= FEWEST_IMAGES]
+
+
+def emphasis(counts: Mapping[int, Array]) -> dict[int, float]:
+    """How often each site's scatter counts: once, unless it has one class and nobody else has that class.
+
+    No member has learned such a class, so its images scatter widely, in directions where the others' don't. The
+    shared covariance would hide that, and the class would lose its edges. So these sites get half of the weight.
+    """
+    table = np.array(list(counts.values()))
+    held = table > 0
+    is_lone = (held.sum(axis=1) == 1) & held[:, held.sum(axis=0) == 1].any(axis=1)
+    times = max(1, table[~is_lone].sum() / max(1, table[is_lone].sum()))
+    return dict(zip(counts, np.where(is_lone, times, 1).tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -51,9 +64,9 @@ class Sums:
             return cls.of(np.zeros((0, committee.width)), images.labels)
         return cls.of(committee.features(voter(images.pixels) for voter in committee.voters), images.labels)
 
-    def weighted(self, share: float) -> Self:
-        """As if the site had only this share of its images."""
-        return replace(self, counts=share * self.counts, scatter=share * self.scatter)
+    def weighted(self, share: float, emphasis: float = 1) -> Self:
+        """As if the site had only this share of its images, with its scatter counted `emphasis` times."""
+        return replace(self, counts=share * self.counts, scatter=share * emphasis * self.scatter)
 
     def to_bytes(self) -> bytes:
         """The scatter goes as its diagonal and one triangle of 16-bit correlations."""

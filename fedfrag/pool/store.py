@@ -15,7 +15,7 @@ from fedfrag.errors import FedfragError, StorageError
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, manifest_of, member_id
 from fedfrag.pool import claims
-from fedfrag.pool.stacking import Stacker, Sums
+from fedfrag.pool.stacking import Stacker, Sums, emphasis
 from fedfrag.study import Study
 
 FORMAT = 1
@@ -66,7 +66,7 @@ class Snapshot:
         """Why the default rule answers, where the stacked vote was asked for."""
         if self.stacker or not self.ever_stacked:
             return ()
-        cause = "Too few sites have sent their sums" if self.committee else "The pool has changed since it was stacked"
+        cause = "Too few sums are in" if self.committee else "The pool has changed since sums were asked for"
         return (f"{cause}, so the pairwise rule answers in place of the stacked vote.",)
 
 
@@ -82,6 +82,8 @@ class Entry:
 class Store:
     def __init__(self, folder: Path, create: bool = False) -> None:
         self._path, self._thread = folder / POOL_FILE, threading.local()
+        if folder.is_file():
+            raise FedfragError(f"{folder} is a file, and this needs a study folder. A kit is for `join` and `predict`.")
         if not (folder / STUDY_FILE).is_file() or not (create or self._path.is_file()):
             raise FedfragError(
                 f"{folder} is not a study folder: it needs {STUDY_FILE} and {POOL_FILE}. "
@@ -233,8 +235,9 @@ class Store:
         with self.writing() as db:
             claimed = self.class_counts()
             believed = claims.believed(claimed, self.study.trusted_sites)
+            stressed = emphasis(believed)
             sums = (
-                Sums.from_bytes(file, *shape).weighted(believed[site].sum() / sum(claimed[site]))
+                Sums.from_bytes(file, *shape).weighted(believed[site].sum() / sum(claimed[site]), stressed[site])
                 for site, file in db.execute("SELECT site, file FROM sums WHERE version = ? ORDER BY site", [version])
             )
             stacker = Stacker.fit(sums, *shape)

@@ -12,7 +12,7 @@ from fedfrag.data.splits import Split
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
 from fedfrag.pool.committee import MAX_BYTES, MAX_WIDTH, Committee, choose
-from fedfrag.pool.stacking import Stacker, Sums
+from fedfrag.pool.stacking import Stacker, Sums, emphasis
 from fedfrag.pool.store import Store
 
 
@@ -89,3 +89,22 @@ def test_a_thousand_members_make_a_committee_within_the_bounds(committee, train,
     assert chosen.width <= MAX_WIDTH
     assert np.sum([voter.class_counts for voter in chosen.voters], axis=0).all()
     assert size * len(chosen.voters) + len(Sums.at_site(chosen, train[np.arange(200)]).to_bytes()) <= MAX_BYTES
+
+
+def test_a_lone_class_that_scatters_widely_keeps_its_images():
+    rng = np.random.default_rng(0)
+
+    def draw(label, count):
+        return np.eye(8)[label] * 2.5 + rng.normal(size=(count, 8)) * np.where(
+            np.arange(8) < 2, 2 if label == 2 else 0.3, 1
+        )
+
+    sums = {
+        0: Sums.of(np.r_[draw(0, 3000), draw(1, 3000)], np.repeat([0, 1], 3000)),
+        1: Sums.of(draw(2, 100), np.full(100, 2)),
+    }
+    times = emphasis({0: np.array([3000, 3000, 0]), 1: np.array([0, 0, 100])})
+    assert times == {0: 1, 1: 60} and set(emphasis(dict(enumerate(np.eye(3) * 50))).values()) == {1}
+    fits = [Stacker.fit(own, 8, 3) for own in (sums.values(), [sums[n].weighted(1, times[n]) for n in sums])]
+    plain, stressed = ((scores(fit, draw(2, 2000)).argmax(axis=1) == 2).mean() for fit in fits)
+    assert stressed > plain + 0.1
