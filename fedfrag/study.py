@@ -78,6 +78,8 @@ class Settings(BaseModel):
             key = str(problem["loc"][0])
             if problem["type"] == "extra_forbidden":
                 text = f'"{key}" is not a setting. {suggestion(key, cls.model_fields, "settings")}'
+            elif key == "trusted_sites":
+                text = "trusted_sites is wrong: give a list of the sites' numbers, which `fedfrag status` shows."
             elif key in values:
                 text = f"{key} = {values[key]!r} is wrong: {problem['msg'].removeprefix('Value error, ')}."
             else:

@@ -26,7 +26,7 @@ import fedfrag
 from fedfrag.deployment import limits
 from fedfrag.deployment.addresses import Address
 from fedfrag.deployment.kit import Kit
-from fedfrag.deployment.site.memory import Memory
+from fedfrag.deployment.site.memory import Memory, Saved
 from fedfrag.member import Member, member_id
 from fedfrag.pool.store import Store
 
@@ -45,7 +45,7 @@ def be_a_site(site: int) -> None:
                 print("acknowledged", *fedfrag.join(kit, patience=600).members, file=journal)
             files = rig.files_for(site, members, accuracy=random.random())
             print("tried", *sorted(map(member_id, files)), file=journal)
-            memory.keep_members("ready", rig.upload_of(site, files))
+            memory.keep_members(Saved("ready", rig.upload_of(site, files)))
 
 
 class Relay:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LEAVING = {"members": "This site's members", "stack": "Sums for the stacked vote", "fedavg": "A model for FedAvg"}
+_OUTCOMES = {"outdated": "not used, as that request has closed"}
 _STATES = {
     "superseded": "superseded, as the pool has changed; request it again",
     "failed": "failed, as no site could answer or the model diverged",
@@ -63,12 +64,14 @@ def revoked(result: Revoked) -> None:
 
 def requested(result: Requested) -> None:
     _request(result.request)
+    for note in result.notes:
+        print(note)
     if result.files:
         table([("Site", "File"), *result.files.items()], left=2)
 
 
 def added(result: Added) -> None:
-    outcomes = "; ".join(f"{what} {outcome}" for what, outcome in result.outcomes.items())
+    outcomes = "; ".join(f"{what} {_OUTCOMES.get(outcome, outcome)}" for what, outcome in result.outcomes.items())
     print(f'From "{result.name}" (site {result.site}): {outcomes}. The pool is at version {result.version}.')
 
 
@@ -108,7 +111,8 @@ def backed_up(result: Copy) -> None:
 
 def restored(result: Copy) -> None:
     print(f"Restored {result.path}: pool version {result.version}, members: {result.members}.")
-    print("Repeat any `revoke` and `invite` made after the backup. Sites that joined after it must run `join` again.")
+    print("Repeat any `revoke` and `invite` made after the backup, and hand out the new kits.")
+    print("Sites that joined after the backup must run `join` again.")
 
 
 def joined(result: Joined) -> None:
@@ -143,8 +147,10 @@ def _disclosure(leaving: Disclosure) -> None:
     if leaving.class_counts:
         print()
         table([("Class", "Images"), *leaving.class_counts.items()])
+    if missing := [name for name, count in leaving.class_counts.items() if not count]:
+        print(f"\nThis site has no images of: {listing(missing)}.")
     besides = f"Besides these: {leaving.besides}. " * bool(leaving.besides)
-    print(f"\n{besides}No image or file name is in it.", flush=True)
+    print(f"\n{besides}No image or file name is in it.", *leaving.warnings, sep="\n", flush=True)
 
 
 def _request(request: RequestStatus) -> None:
@@ -154,6 +160,9 @@ def _request(request: RequestStatus) -> None:
     print(f"Request {request.number} ({request.kind}{stage}): {state}. Answers: {request.answered}.{owing}")
     for name, reason in request.refused.items():
         print(f'  "{name}" refused: {reason}')
+    if request.lacking:
+        stuck = " Nobody owes any: have a refusal's cause put right, or revoke that site." * (not request.owing)
+        print(f"  The stacked vote needs sums from {request.lacking}.{stuck}")
     if request.model:
         print(f"  Its model is the study folder {request.model}")
 

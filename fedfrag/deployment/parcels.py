@@ -53,7 +53,7 @@ def _unpacked(path: Path) -> tuple[Parcel, x509.Certificate]:
         signer = x509.load_pem_x509_certificate(parcel.certificate)
     except (DecodeError, ValueError, x509.InvalidVersion) as error:
         raise FedfragError(
-            f"{path} is not a whole file from `join --offline` or `request --files`. Copy it again."
+            f"{path} is not a whole file from `join --offline` or `request --files`. Check the path, or copy it again."
         ) from error
     if parcel.format != FORMAT:
         raise FedfragError(f"{path} has format {parcel.format}, and this fedfrag reads {FORMAT}. Upgrade.")

@@ -90,7 +90,9 @@ class Pool:
         if not len(rows):
             known = self._origin.knows(found.images)
             rows, note = np.flatnonzero(~known), f"{found.name} has no test part, so all its images are scored."
-            if known.all():
+            if not self._origin.sites:
+                note += " Any that a site trained on flatter the figures, and the pool can't know them."
+            elif known.all():
                 rows = np.flatnonzero(known)
                 note = f"The pool was trained on all of {found.name}, so these figures flatter it."
             elif known.any():

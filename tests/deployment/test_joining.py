@@ -77,8 +77,16 @@ def test_the_same_images_in_another_order_are_not_retrained_and_new_ones_replace
     first = fedfrag.join(kit, served.images(range(200)))
     again = fedfrag.join(kit, served.images(range(199, -1, -1)))
     assert (again.trained, again.outcome) == (False, "held already")
+    assert fedfrag.join(kit, served.images(range(300)), dry_run=True).trained
+    assert fedfrag.join(kit).outcome == "held already"
     later = fedfrag.join(kit, served.images(range(300)))
-    assert later.members != first.members and list(served.pool().files) == later.members
+    assert later.members != first.members and list(served.pool().files) == later.members and not later.trained
+
+
+def test_two_kits_with_the_same_images_are_pointed_out(served):
+    for name in ("north", "south"):
+        fedfrag.join(served.invite(name), served.images(range(600)))
+    assert "the same images: north, south" in served.status().notes[0]
 
 
 def test_a_file_carries_the_same_member_under_the_same_checks(served, found, command):

@@ -37,7 +37,7 @@ def test_sites_answer_for_stacking_as_they_come(served, sites, test, command):
         assert fedfrag.request(served.folder, "stack").request.owing == ["a", "b", "c"]
         assert fedfrag.join(sites[0][0]).answered == []  # without its images
         assert fedfrag.join(*sites[0]).answered == ["stack"]
-        assert rule() == ("pairwise", "Too few sites have s")
+        assert rule() == ("pairwise", "Too few sums are in,")
         assert "Waiting for: b, c." in command("status", served.folder).stdout
 
         served.stop()
@@ -66,11 +66,14 @@ def test_a_site_refuses_sums_that_would_single_out_an_image(served, sites):
     fedfrag.request(served.folder, "stack")
     fedfrag.join(kit, images)
     more = served.images([*range(400), *range(2000, 2003)])
-    assert fedfrag.join(kit, more).trained
+    seen = []
+    assert fedfrag.join(kit, more, confirm=lambda leaving: not seen.extend(leaving.warnings)).trained
+    assert "replace this site's members" in seen[0] and "must refuse stack" in seen[1]
     fedfrag.request(served.folder, "stack")
     assert "fewer than 10 images" in fedfrag.join(kit, more).refused["stack"]
     request = served.status().requests[-1]
     assert (request.answered, request.owing, list(request.refused)) == (0, ["b", "c"], ["a"])
+    assert request.lacking == "half of the sites"
 
     plenty = served.images([*range(400), *range(2000, 2400)])
     fedfrag.join(kit, plenty)
@@ -87,11 +90,27 @@ def test_a_site_goes_by_the_study_in_its_own_kit(found):
         fedfrag.request(federation.folder, "stack")
     path = federation.folder / "study.toml"
     path.write_text(path.read_text().replace("allow = []", 'allow = ["stack"]'))
-    fedfrag.request(federation.folder, "stack")
+    assert "earlier study.toml" in fedfrag.request(federation.folder, "stack").notes[0]
     assert "kit does not allow" in fedfrag.join(*site).refused["stack"]
     federation.invite("north")
     again = fedfrag.join(*site)
-    assert (again.trained, again.answered) == (False, ["stack"])
+    assert (again.trained, again.answered) == (False, ["stack"]) and not federation.status().notes
+    path.write_text(path.read_text().replace("Coat", "Cloak"))
+    with pytest.raises(FedfragError, match="not those in the kits"):
+        federation.invite("south")
+
+
+def test_sums_from_half_of_the_sites_wait_for_a_class_that_another_holds(served, train):
+    bags = train.labels[:600] == 8
+    sites = [
+        (served.invite("a"), served.images(np.flatnonzero(~bags)[:150])),
+        (served.invite("b"), served.images(np.flatnonzero(bags))),
+    ]
+    for site in sites:
+        fedfrag.join(*site)
+    fedfrag.request(served.folder, "stack")
+    fedfrag.join(*sites[0])
+    assert served.status().rule == "pairwise" and served.status().requests[0].lacking.endswith("images of: Bag")
 
 
 def test_a_site_checks_what_it_is_asked(served, sites):

@@ -1,5 +1,6 @@
 """What a coordinator does to a study under way. Each works whether or not the server runs."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 from fedfrag.deployment import certificates, parcels
 from fedfrag.deployment.coordinator import fedavg_request, grid, inbox, mail, roster, stack_request
 from fedfrag.deployment.coordinator.deployment import Deployment
-from fedfrag.deployment.coordinator.status import RequestStatus, request_status
+from fedfrag.deployment.coordinator.status import RequestStatus, kit_notes, request_status
 from fedfrag.errors import FedfragError, suggestion
 from fedfrag.federation import averaging
 from fedfrag.pool.store import STUDY_FILE
@@ -20,6 +21,7 @@ _KINDS = ("stack", "fedavg")
 class Requested:
     request: RequestStatus
     files: dict[str, str]  # by the site's name
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def request(
         raise FedfragError(f'There is no request "{kind}". {suggestion(kind, _KINDS, "requests")}')
     options = {"rounds": rounds, "epochs": epochs, "learning_rate": learning_rate}
     given = {key: value for key, value in options.items() if value is not None}
+    if cancel and (given or files):
+        raise FedfragError("--cancel takes no other option. Leave them out.")
     if given and kind == "stack":
         raise FedfragError("--rounds, --epochs and --learning-rate are for fedavg. Leave them out.")
     deployment = Deployment(study)
@@ -75,8 +79,8 @@ def request(
         elif any(standing.settings[key] != value for key, value in given.items()):
             raise FedfragError("A fedavg request with other settings is open. End it with --cancel first.")
         latest = [request for request in mail.requests(db) if request.kind == kind][-1]
-        found = request_status(deployment, db, latest)
-    return Requested(found, _write_files(deployment, latest, Path(files).expanduser()) if files else {})
+        found, notes = request_status(deployment, db, latest), kit_notes(deployment, db)
+    return Requested(found, _write_files(deployment, latest, Path(files).expanduser()) if files else {}, notes)
 
 
 def add(study: str | Path, file: str | Path) -> Added:
@@ -92,7 +96,10 @@ def add(study: str | Path, file: str | Path) -> Added:
         if signer.not_valid_after_utc < certificates.now():
             raise FedfragError("The kit that signed it has expired. Invite the site again.")
         with deployment.store.writing() as db:  # all of the file enters, or none
-            holder = roster.holding(db, certificates.key_id(signer))
+            try:
+                holder = roster.holding(db, certificates.key_id(signer))
+            except roster.Denied:
+                raise FedfragError("Its kit has been revoked or replaced. Have it written with a new kit.") from None
             outcomes = dict(inbox.receive(deployment, holder, message, from_file=True) for message in messages)
             return Added(holder.name, holder.as_site(), dict(outcomes), deployment.store.version())
     except FedfragError as error:
@@ -138,7 +145,8 @@ def _write_files(deployment: Deployment, request: mail.Request, folder: Path) ->
         names = {holder.site: holder.name for holder in roster.holders(db)}
         for letter in mail.letters(db, request):
             if letter.state in ("owed", "refused"):
-                path = folder / f"site-{letter.site}-{request.kind}.request"  # a name might not do as a path
+                name = re.sub(r"\W+", "-", names[letter.site])[:40]
+                path = folder / f"{letter.site}-{name}-{request.kind}.request"
                 parcels.write(path, [grid.addressed(db, letter)], deployment.authority)
                 written[names[letter.site]] = str(path)
     return written

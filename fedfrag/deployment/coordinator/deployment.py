@@ -21,10 +21,10 @@ PRAGMA journal_mode = WAL;
 BEGIN;
 CREATE TABLE deployment (format INTEGER NOT NULL);
 INSERT INTO deployment VALUES ({FORMAT});
--- `key` is that of the one kit that works, or NULL once it is revoked.
+-- `key` is that of the one kit that works, or NULL once it is revoked. `study_hash` and `terms` are of its study.
 CREATE TABLE holders (
     plain TEXT PRIMARY KEY, name TEXT NOT NULL, site INTEGER UNIQUE, key TEXT UNIQUE, expires TEXT NOT NULL,
-    trained REAL);
+    study_hash TEXT NOT NULL, terms TEXT NOT NULL, trained REAL);
 CREATE TABLE addresses (address TEXT NOT NULL UNIQUE);
 CREATE TABLE requests (
     number INTEGER PRIMARY KEY, kind TEXT NOT NULL, state TEXT NOT NULL, settings TEXT NOT NULL,
@@ -48,6 +48,7 @@ class Deployment:
                 raise FedfragError(f"{self.folder} is a simulation, which no site can join. Use `fedfrag init`.")
             if db.execute("SELECT format FROM deployment").fetchone()[0] != FORMAT:
                 raise FedfragError(f"{self.folder} was written by a newer fedfrag. Upgrade.")
+        self.adopt(self.study)
         path = self.folder / AUTHORITY_FILE
         try:
             self.authority = Authority.from_pem(content := path.read_bytes(), content)
@@ -69,6 +70,16 @@ class Deployment:
     @property
     def study(self) -> Study:
         return self.store.study
+
+    def adopt(self, study: Study) -> None:
+        """Go by the study file as it is now, unless its members would not fit those of a kit."""
+        with self.store.reading() as db:
+            if db.execute("SELECT 1 FROM holders WHERE study_hash != ?", [study.hash]).fetchone():
+                raise FedfragError(
+                    f"The classes, image size, channels or resizing in {self.folder / STUDY_FILE} are not those in "
+                    "the kits. Put them back, as any kit shows them, or start a new study."
+                )
+        self.store.study = study
 
     def model_folder(self, request: int) -> Path:
         """Where a FedAvg request leaves its model."""

@@ -44,7 +44,7 @@ def invite(study: str | Path, site: str, *, address: str, out: str | Path, predi
         if earlier and (earlier.site is None) != predict_only:
             role = "for prediction only" if earlier.site is None else "as a site"
             raise FedfragError(f'"{earlier.name}" was invited {role}. Choose another name for the other role.')
-        holder = roster.enrol(db, name, not predict_only, key, expires, server)
+        holder = roster.enrol(db, name, not predict_only, key, expires, server, deployment.study)
         # Before the commit, so that the earlier kit still works if this one can't be written.
         Kit(
             name=holder.name, site=holder.site, address=str(server), study=deployment.study, authority=authority,

@@ -1,5 +1,6 @@
 """Who was invited, and which kit is theirs now."""
 
+import hashlib
 from datetime import datetime
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -7,8 +8,9 @@ from typing import NamedTuple
 from fedfrag.data.images import plain
 from fedfrag.deployment.addresses import Address
 from fedfrag.errors import FedfragError, suggestion
+from fedfrag.study import Study
 
-_HOLDERS = "SELECT name, site, key, expires, trained FROM holders"
+_HOLDERS = "SELECT name, site, key, expires, terms, trained FROM holders"
 
 
 class Denied(FedfragError):
@@ -20,12 +22,18 @@ class Holder(NamedTuple):
     site: int | None  # None for one that may only predict
     key: str | None  # None once revoked
     expires: str
+    terms: str  # of the study in its kit
     trained: float | None  # when its members were made, by its own clock
 
     def as_site(self) -> int:
         if self.site is None:
             raise Denied(f'The kit of "{self.name}" is for prediction only. Ask the coordinator for a site\'s kit.')
         return self.site
+
+
+def terms_of(study: Study) -> str:
+    """A digest of all that a site takes from its kit's study."""
+    return hashlib.sha256((study.for_training() + ",".join(sorted(study.allow))).encode()).hexdigest()[:16]
 
 
 def holders(db: Connection) -> list[Holder]:
@@ -45,13 +53,15 @@ def find(db: Connection, name: str) -> Holder | None:
     return Holder(*row) if row else None
 
 
-def enrol(db: Connection, name: str, is_site: bool, key: str, expires: datetime, address: Address) -> Holder:
+def enrol(
+    db: Connection, name: str, is_site: bool, key: str, expires: datetime, address: Address, study: Study
+) -> Holder:
     """Give `name` this key in place of any other. A new site gets the next number, for good."""
     [number] = db.execute("SELECT count(site) FROM holders").fetchone()
     db.execute(
-        "INSERT INTO holders VALUES (?, ?, ?, ?, ?, NULL) "
-        "ON CONFLICT (plain) DO UPDATE SET key = excluded.key, expires = excluded.expires",
-        [plain(name), name, number if is_site else None, key, f"{expires:%Y-%m-%d}"],
+        "INSERT INTO holders VALUES (?, ?, ?, ?, ?, ?, ?, NULL) "
+        "ON CONFLICT (plain) DO UPDATE SET key = excluded.key, expires = excluded.expires, terms = excluded.terms",
+        [plain(name), name, number if is_site else None, key, f"{expires:%Y-%m-%d}", study.hash, terms_of(study)],
     )
     db.execute("INSERT OR REPLACE INTO addresses VALUES (?)", [str(address)])
     return holding(db, key)

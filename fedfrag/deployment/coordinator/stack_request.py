@@ -2,14 +2,12 @@
 
 from sqlite3 import Connection
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
-from fedfrag.deployment.coordinator import mail
+from fedfrag.deployment.coordinator import coverage, mail
 from fedfrag.deployment.coordinator.deployment import Deployment
 from fedfrag.deployment.coordinator.grid import SiteGrid
 from fedfrag.federation.strategies import Stacking, files_in
-from fedfrag.pool import claims
 from fedfrag.pool.store import Cost, Store
 
 _REFITS = 20  # as answers come in, however many sites there are
@@ -30,23 +28,14 @@ def take(store: Store, db: Connection, request: mail.Request, letter: mail.Lette
 
 
 def advance(deployment: Deployment, db: Connection, request: mail.Request) -> None:
-    store, version = deployment.store, request.settings["version"]
-    states, answered = {letter.site: letter.state for letter in mail.letters(db, request)}, store.summed(version)
-    asked = answered | {site for site, state in states.items() if state != "void"}
+    store = deployment.store
+    answered, asked = coverage.progress(store, db, request)
     if store.is_stacked():
-        is_due = "owed" not in states.values() or len(answered) % -(-len(asked) // _REFITS) == 0
+        is_last = all(letter.state != "owed" for letter in mail.letters(db, request))
+        is_due = is_last or len(answered) % -(-len(asked) // _REFITS) == 0
     else:
-        is_due = _are_enough(store, answered, asked)
+        is_due = not coverage.shortfall(store, answered, asked)
     if is_due:
-        store.fit_stack(version, request.settings["width"])
+        store.fit_stack(request.settings["version"], request.settings["width"])
     if answered == asked:
         mail.close(db, request, "done" if answered else "failed")
-
-
-def _are_enough(store: Store, answered: set[int], asked: set[int]) -> bool:
-    """Half of the sites, with half of each class: under skew, a class's mean may rest on one site."""
-    if not answered or 2 * len(answered) < len(asked):
-        return False
-    counts = claims.believed(store.class_counts(), store.study.trusted_sites)
-    covered, total = (np.sum([counts[site] for site in sorted(sites)], axis=0) for sites in (answered, asked))
-    return bool((2 * covered >= total).all())

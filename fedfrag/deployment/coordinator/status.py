@@ -1,13 +1,17 @@
 """Who has joined, and who still owes what."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Connection
 
-from fedfrag.deployment.coordinator import mail, roster
+from fedfrag.deployment.coordinator import coverage, mail, roster
 from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.errors import listing
 from fedfrag.pool import claims, rules
 from fedfrag.pool.store import Cost
+
+_TELLING_COUNT = 40
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class RequestStatus:
     owing: list[str]
     refused: dict[str, str]  # the reason, by the site's name
     model: str | None  # FedAvg's study folder, once a round is complete
+    lacking: str | None  # from whom the stacked vote needs sums before it comes into use
 
 
 @dataclass(frozen=True)
@@ -66,20 +71,44 @@ def status(study: str | Path) -> Status:
             )
             for holder in roster.holders(db)
         ]  # fmt: skip
+        notes = pool.notes() + claims.doubts(counts, store.study.trusted_sites) + kit_notes(deployment, db)
+        notes += _twins({holder.name: counts[holder.site] for holder in roster.holders(db) if holder.site in counts})
         spent = Cost.total(cost for exchange in ("member", "sums", "fedavg") for cost in store.costs(exchange).values())
     return Status(
         pool.version, len(pool.files), rules.STACKED if pool.stacker else rules.DEFAULT, store.study.allow, sites,
-        requests, {"up": spent.up, "down": spent.down}, pool.notes() + claims.doubts(counts, store.study.trusted_sites),
+        requests, {"up": spent.up, "down": spent.down}, notes,
     )  # fmt: skip
+
+
+def kit_notes(deployment: Deployment, db: Connection) -> tuple[str, ...]:
+    terms = roster.terms_of(deployment.study)
+    stale = [
+        holder.name for holder in roster.holders(db) if holder.key and holder.site is not None and holder.terms != terms
+    ]
+    return (f"These sites go by an earlier study.toml until they are invited again: {listing(stale)}.",) * bool(stale)
+
+
+def _twins(counts: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
+    """Which images a site holds out follows from their pixels, so different images rarely give equal counts."""
+    alike = defaultdict(list)
+    for name, own in counts.items():
+        alike[own].append(name)
+    return tuple(
+        f"These sites have the same class counts, so check that they did not use the same images: {listing(names)}."
+        for own, names in alike.items()
+        if len(names) > 1 and sum(count >= _TELLING_COUNT for count in own) > 1
+    )
 
 
 def request_status(deployment: Deployment, db: Connection, request: mail.Request) -> RequestStatus:
     names, letters = {holder.site: holder.name for holder in roster.holders(db)}, mail.letters(db, request)
-    model = deployment.model_folder(request.number)
+    store, model = deployment.store, deployment.model_folder(request.number)
+    is_stacking = (request.kind, request.state) == ("stack", "open") and not store.is_stacked()
     return RequestStatus(
         request.number, request.kind, request.state, request.round, request.settings.get("rounds", 1),
         sum(letter.state == "answered" for letter in letters),
         [names[letter.site] for letter in letters if letter.state == "owed"],
         {names[site]: reason for site, reason in mail.refusals(db, request).items()},
         str(model) if model.is_dir() else None,
+        coverage.shortfall(store, *coverage.progress(store, db, request)) if is_stacking else None,
     )  # fmt: skip

@@ -107,10 +107,8 @@ def _follower(deployment: Deployment) -> Callable[[], None]:
     def follow() -> None:
         nonlocal seen
         if (content := path.read_bytes()) != seen:
-            seen, study = content, Study.read(path)
-            if study.hash != deployment.study.hash:
-                raise FedfragError(f"{path} has other classes or images now, which the pool can't follow. Undo that.")
-            deployment.store.study = study
+            seen = content
+            deployment.adopt(Study.read(path))
 
     return follow
 

@@ -16,7 +16,6 @@ from fedfrag.deployment.site.proxies import Proxy
 from fedfrag.errors import printable
 
 _SECONDS = 10
-_OFFLINE = "or carry a file with --offline"
 _WRONG_DATES, _WRONG_NAME = (9, 10), (62, 64)  # OpenSSL's verification codes
 
 
@@ -38,11 +37,13 @@ def diagnose(kit: Kit, proxy: Proxy | None) -> Problem:
             return Problem("set-up", _wrong_certificate(kit, error, _handshake(kit, proxy, context)))
     except socket.gaierror:
         name = f"The proxy's name {proxy.address.host}" if proxy else f"The server's name {kit.server.host}"
-        way_out = "Check HTTPS_PROXY" if proxy else "Check it with the coordinator, set HTTPS_PROXY if you need a proxy"
-        return Problem("lookup", f"{name} can't be looked up. {way_out}, {_OFFLINE}.")
+        way_out = (
+            "Check HTTPS_PROXY" if proxy else "Check it with the coordinator, or set HTTPS_PROXY if you need a proxy"
+        )
+        return Problem("lookup", f"{name} can't be looked up. {way_out}.")
     except (OSError, http.client.HTTPException) as error:
         return _no_connection(kit, proxy, error)
-    return Problem("outage", f"The server at {kit.server} answers, but dropped the call. Try again, {_OFFLINE}.")
+    return Problem("outage", f"The server at {kit.server} answers, but dropped the call. Try again.")
 
 
 class _NoProxy(OSError):
@@ -66,34 +67,32 @@ def _handshake(kit: Kit, proxy: Proxy | None, context: ssl.SSLContext) -> bytes:
 def _no_connection(kit: Kit, proxy: Proxy | None, error: Exception) -> Problem:
     cause = printable(getattr(error, "strerror", None) or str(error), 100)
     if proxy and isinstance(error, _NoProxy):
-        return Problem(
-            "lookup", f"The proxy {proxy.address} can't be reached ({cause}). Check HTTPS_PROXY, {_OFFLINE}."
-        )
+        return Problem("lookup", f"The proxy {proxy.address} can't be reached ({cause}). Check HTTPS_PROXY.")
     status = re.match(r"Tunnel connection failed: (\d+)", cause)
     if proxy and status and status[1] in ("401", "407"):
         wanted = "refused the name and password" if proxy.headers else "wants a name and password"
         return Problem(
             "set-up",
             f"The proxy {proxy.address} {wanted}. Set HTTPS_PROXY=http://USER:PASSWORD@{proxy.address} "
-            f"(Basic authentication only), {_OFFLINE}.",
+            f"(Basic authentication only).",
         )
     if proxy and status and status[1].startswith("4"):
         return Problem(
             "set-up",
             f"The proxy {proxy.address} forbids connections to {kit.server} ({status[1]}). "
-            f"Have it allowed, ask the coordinator for a kit with port 443, {_OFFLINE}.",
+            f"Have it allowed, or ask the coordinator for a kit with port 443.",
         )
     if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):
         return Problem(
             "set-up",
             f"What answers at {kit.server} is no fedfrag server ({error.reason}). "
-            f"Check the address with the coordinator, have any TLS inspection of it turned off, {_OFFLINE}.",
+            f"Check the address with the coordinator, or have any TLS inspection of it turned off.",
         )
     route = f"through the proxy {proxy.address} " if proxy else ""
-    advice = "" if proxy else ", set HTTPS_PROXY if you need a proxy"
+    advice = "" if proxy else ", and set HTTPS_PROXY if you need a proxy"
     return Problem(
         "outage",
-        f"The server at {kit.server} can't be reached {route}({cause}). Check that it runs{advice}, {_OFFLINE}.",
+        f"The server at {kit.server} can't be reached {route}({cause}). Check that it runs{advice}.",
     )
 
 
@@ -110,5 +109,5 @@ def _wrong_certificate(kit: Kit, error: ssl.SSLCertVerificationError, shown: byt
         return f"The server at {kit.server} serves another study. Ask the coordinator for the right kit."
     return (
         f'{kit.server} shows a certificate from "{printable(certificate.issuer.rfc4514_string(), 100)}", and not the '
-        f"study's. That is TLS inspection, or another service. Have this address exempted from inspection, {_OFFLINE}."
+        f"study's. That is TLS inspection, or another service. Have this address exempted from inspection."
     )

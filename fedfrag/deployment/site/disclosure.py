@@ -24,6 +24,7 @@ class Disclosure:
     tensors: list[Tensor]
     class_counts: dict[str, int]
     besides: str
+    warnings: tuple[str, ...] = ()
 
 
 def of_members(reply: bytes, study: Study) -> Disclosure:

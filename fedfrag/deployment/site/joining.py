@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fedfrag.deployment import limits, parcels
+from fedfrag.deployment import parcels
 from fedfrag.deployment.kit import Kit
 from fedfrag.deployment.site import disclosure
 from fedfrag.deployment.site.disclosure import Disclosure
-from fedfrag.deployment.site.link import Link, Refused, Unreachable
-from fedfrag.deployment.site.memory import Memory
+from fedfrag.deployment.site.link import Blocked, Link, Refused, Unreachable
+from fedfrag.deployment.site.memory import Memory, Saved
 from fedfrag.deployment.site.node import Node
 from fedfrag.deployment.site.requests import Answer, Answerer
 from fedfrag.errors import FedfragError
@@ -83,7 +83,7 @@ def join(
             link = cleanup.enter_context(closing(Link(held, memory, math.inf if wait else patience, report)))
             _look_ahead(link, report)
         node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
-        reply, trained = _members(node, memory, report)
+        reply, trained = _members(node, memory, dry_run, report)
         ids = sorted(map(member_id, files_in(wire.decode(reply))))
         result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
 
@@ -91,6 +91,8 @@ def join(
             return confirm(leaving) and not dry_run
 
         answerer = Answerer(node, held.study, site, memory.answers, agrees) if node else None
+        if answerer:
+            result.upload = replace(result.upload, warnings=answerer.warnings())
         if link:
             _send(link, reply, result, agrees, report)
             if result.outcome != "not sent":
@@ -120,35 +122,36 @@ def _look_ahead(link: Link, report: Report) -> None:
         link.hello(retry=False)
     except Unreachable as error:
         report(f"{error} Going on, to try again afterwards.")
+    except Blocked as error:
+        raise FedfragError(f"{error} Failing that, carry a file with --offline.") from error
     link.close()  # it would not outlast a long training
 
 
-def _members(node: Node | None, memory: Memory, report: Report) -> tuple[bytes, bool]:
+def _members(node: Node | None, memory: Memory, dry_run: bool, report: Report) -> tuple[bytes, bool]:
     """The reply that holds the site's members, and whether they were trained just now."""
-    saved = memory.members()
     for note in node.notes if node else ():
         report(note)
-    if saved and (not node or saved[0] == node.origin):
+    real, trial = memory.members(), memory.members(trial=True)
+    saved = next((saved for saved in (real, trial) if saved and (not node or saved.origin == node.origin)), None)
+    if saved:
         report("Using the members that were trained and saved earlier.")
-        return saved[1], False
-    if not node:
+    elif node:
+        report(f"Training on {len(node.images):,} images." + " They or the study have changed." * bool(real))
+        saved = Saved(node.origin, node.train_members())
+    else:
         raise FedfragError("This site has no saved members yet. Give --dataset with its images.")
-    changed = " The images or the study have changed, so the new members will replace the old." * bool(saved)
-    report(f"Training on {len(node.images):,} images.{changed}")
-    reply = node.train_members()
-    if len(reply) > limits.UPLOAD_BYTES:
-        raise FedfragError(
-            f"The members have {len(reply):,} bytes, past the limit of {limits.UPLOAD_BYTES:,}. Tell the coordinator."
-        )
-    memory.keep_members(node.origin, reply)
-    return reply, True
+    if saved is not real:
+        memory.keep_members(saved, trial=dry_run)
+    return saved.reply, saved is not real and saved is not trial
 
 
 def _send(link: Link, reply: bytes, result: Joined, agrees: Confirm, report: Report) -> None:
     try:
-        if sorted(link.hello().members) == result.members:
+        held = sorted(link.hello().members)
+        replacing = "They replace this site's members in the pool, so any stacking must be done again."
+        if held == result.members:
             result.outcome = "held already"
-        elif agrees(result.upload):
+        elif agrees(replace(result.upload, warnings=(replacing,) * bool(held) + result.upload.warnings)):
             link.upload(reply)
             result.outcome = "sent"
             report("The server has stored the members.")

@@ -40,9 +40,11 @@ class Ledger:
     def __init__(self, folder: Path, kind: str) -> None:
         self._folder, self._kind = folder, kind
 
+    def earlier(self) -> list[Marks]:
+        return [np.load(path, allow_pickle=False) for path in self._folder.glob(f"{self._kind}-*.npy")]
+
     def allows(self, marks: Marks) -> bool:
-        earlier = [np.load(path, allow_pickle=False) for path in self._folder.glob(f"{self._kind}-*.npy")]
-        return self._path(marks).exists() or not singles_out([*earlier, marks], by_class=self._kind == "stack")
+        return self._path(marks).exists() or not singles_out([*self.earlier(), marks], by_class=self._kind == "stack")
 
     def record(self, marks: Marks) -> None:
         """Call it before the answer leaves."""

@@ -26,6 +26,10 @@ class Unreachable(FedfragError):
     """A later try may work."""
 
 
+class Blocked(FedfragError):
+    """The way to the server needs a person's attention."""
+
+
 class Refused(FedfragError):
     """The server has looked at what was sent, and won't take it."""
 
@@ -123,7 +127,7 @@ class Link:
         self._kit.check_dates()
         problem = diagnose(self._kit, self._proxy)
         may_pass = problem.kind == "outage" or (problem.kind == "lookup" and self._has_worked)
-        return (Unreachable if may_pass else FedfragError)(problem.text)
+        return (Unreachable if may_pass else Blocked)(problem.text)
 
     def _connect(self) -> grpc.Channel:
         kit, proxy = self._kit, self._proxy

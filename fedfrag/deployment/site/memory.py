@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -11,6 +12,12 @@ from fedfrag.errors import FedfragError
 from fedfrag.files import write_private
 
 _LAYOUT = "v1"
+_MEMBERS = {False: "members", True: "trial"}
+
+
+class Saved(NamedTuple):
+    origin: str  # a digest of what the members were trained from
+    reply: bytes
 
 
 class Memory:
@@ -32,13 +39,15 @@ class Memory:
     def keep_certificate(self, kit: Kit) -> None:
         write_private(self._own / "certificate.pem", kit.certificate.encode())
 
-    def members(self) -> tuple[str, bytes] | None:
-        """A digest of what they were trained from, and the reply that holds them."""
-        path = self._own / "members"
+    def members(self, trial: bool = False) -> Saved | None:
+        """A dry run's members are a `trial`, and are kept apart so that they don't take the place of the real ones."""
+        path = self._own / _MEMBERS[trial]
         if not path.exists():
             return None
         origin, _, reply = path.read_bytes().partition(b"\n")
-        return origin.decode("ascii", "replace"), reply
+        return Saved(origin.decode("ascii", "replace"), reply)
 
-    def keep_members(self, origin: str, reply: bytes) -> None:
-        write_private(self._own / "members", origin.encode() + b"\n" + reply)
+    def keep_members(self, saved: Saved, trial: bool = False) -> None:
+        write_private(self._own / _MEMBERS[trial], saved.origin.encode() + b"\n" + saved.reply)
+        if not trial:
+            (self._own / _MEMBERS[True]).unlink(missing_ok=True)

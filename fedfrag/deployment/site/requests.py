@@ -59,6 +59,14 @@ class Answerer:
         ledger.Ledger(self._record, kind).record(self._marks(kind))
         return Answer(kind, label, reply)
 
+    def warnings(self) -> tuple[str, ...]:
+        """For the operator, before new members go: the requests that these images would have to refuse."""
+        return tuple(
+            f"With these images the site must refuse {kind} requests: too few differ from an earlier answer's."
+            for kind in self._study.allow
+            if (record := ledger.Ledger(self._record, kind)).earlier() and not record.allows(self._marks(kind))
+        )
+
     def _check(self, kind: str, message: Message) -> int:
         """Its number of rounds. A refusal's words go to the server, so they name no class or file."""
         if kind not in self._study.allow or message.metadata.message_type not in _KINDS:
@@ -70,7 +78,7 @@ class Answerer:
             each = " of a class" * (kind == "stack")
             raise FedfragError(
                 f"The answer, alone or beside earlier ones, would single out fewer than {FEWEST_IMAGES} images{each}. "
-                f"Use the images of an earlier answer, or wait until more{each} have changed."
+                f"Join with the images of an earlier answer, or once more{each} have changed, and have it asked again."
             )
         return rounds
 
