@@ -9,9 +9,11 @@ from fedfrag.data.images import Indexes, Pixels
 from fedfrag.errors import FedfragError
 from fedfrag.learners.graph import Runner
 from fedfrag.learners.learner import learner_named
-from fedfrag.member import Member
+from fedfrag.member import Arrays, Member
 from fedfrag.rounding import Floats
 from fedfrag.study import Study
+
+LARGEST_OUTPUT = 1000
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Voter:
 
     def __call__(self, pixels: Pixels) -> Opinion:
         outputs = self._runner(self.member.manifest.window.crop(pixels))
+        for array in outputs.values():  # a member that passed its trial may still overflow on some image
+            np.fmin(np.fmax(array, -LARGEST_OUTPUT, out=array), LARGEST_OUTPUT, out=array)
         nothing = np.zeros((len(pixels), 0), np.float32)
         return Opinion(
             outputs["logits"], outputs.get("projections", nothing[..., None]), outputs.get("hidden", nothing)
@@ -78,5 +82,9 @@ class Voter:
         if not self.class_counts[self.profiled].all():
             raise ValueError("it profiles a class of which it counts no images")
         trial = np.random.default_rng(0).integers(256, size=(2, study.channels, *study.image_size), dtype=np.uint8)
-        if not all(np.isfinite(a).all() for a in arrays.values()) or not np.isfinite(self(trial).logits).all():
+        if not (_are_finite(arrays) and _are_finite(self._runner(manifest.window.crop(trial)))):
             raise ValueError("its weights or answers are not all finite")
+
+
+def _are_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())

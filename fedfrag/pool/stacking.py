@@ -12,7 +12,8 @@ import safetensors.numpy
 
 from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError
-from fedfrag.pool.committee import Committee
+from fedfrag.learners.voter import LARGEST_OUTPUT
+from fedfrag.pool.committee import MAX_MEMBERS, Committee
 from fedfrag.pool.rules import Array, softmax
 from fedfrag.study import FEWEST_IMAGES
 
@@ -96,8 +97,9 @@ class Sums:
             scatter = (upper + upper.T + np.eye(width)) * np.outer(spread, spread)
             if not (np.diff([-1, *labels, classes]) > 0).all() or (counts < 1).any():
                 raise ValueError("their classes or counts are impossible")
-            if not (np.isfinite(means).all() and np.isfinite(scatter).all()):
-                raise ValueError("they are not all finite")
+            most = 2 * LARGEST_OUTPUT * MAX_MEMBERS  # of any column
+            if not ((abs(means) <= most).all() and (abs(spread) <= most * counts.sum() ** 0.5).all()):
+                raise ValueError("they are not all finite and within bounds")
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise FedfragError(f"These sums do not fit the committee ({error}). Send them again.") from error
         return cls(labels, counts, means, scatter)

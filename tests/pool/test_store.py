@@ -9,6 +9,7 @@ import pytest
 
 import fedfrag
 from fedfrag import FedfragError
+from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, Window
 from fedfrag.pool.store import Cost, Store
 
@@ -76,3 +77,19 @@ def test_a_newer_or_damaged_pool_is_named(store, tmp_path):
     (tmp_path / "pool.sqlite").write_bytes(b"junk" * 100)
     with pytest.raises(FedfragError, match=r"pool\.sqlite can't be used"):
         fedfrag.load(tmp_path)
+
+
+def test_a_member_that_overflows_on_some_images_poisons_no_answer(store, files, tmp_path, test):
+    net = Member.from_bytes(files[1]).arrays
+    trial = np.random.default_rng(0).integers(256, size=(2, 1, 28, 28), dtype=np.uint8)
+    voter = Voter(Member.from_bytes(files[1]), store.study)
+    tame, real = voter(trial).hidden.max(axis=0), voter(test.pixels).hidden.max(axis=0)
+    unit = np.argmax(real * (tame == 0))  # silent in the trial, and not on real images
+    head = net["head"].copy()
+    head[:, unit] = 3e38
+    assert real[unit] > 1.2
+    for site, file in enumerate([files[0], changed(files[1], {"head": head})]):
+        store.admit(site, [file], Cost())
+    for rule in ("pairwise", "soft"):
+        answers = fedfrag.load(tmp_path).predict(test.pixels, rule)
+        assert np.isfinite([list(answer.probabilities.values()) for answer in answers]).all()

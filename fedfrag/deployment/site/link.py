@@ -19,7 +19,6 @@ from fedfrag.errors import FedfragError, printable
 
 _CALL_SECONDS = 120
 _SLOWEST_BYTES_A_SECOND = 20_000
-_FINAL = {grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION}
 
 
 class Unreachable(FedfragError):
@@ -32,6 +31,13 @@ class Blocked(FedfragError):
 
 class Refused(FedfragError):
     """The server has looked at what was sent, and won't take it."""
+
+
+_FINAL = {
+    grpc.StatusCode.INVALID_ARGUMENT: Refused,
+    grpc.StatusCode.PERMISSION_DENIED: FedfragError,
+    grpc.StatusCode.FAILED_PRECONDITION: FedfragError,
+}
 
 
 class Link:
@@ -71,16 +77,20 @@ class Link:
         """Whether it was still wanted. Either way the server has it on disk, or has no use for it."""
         digest, offset = hashlib.sha256(reply).digest(), 0
 
-        def rest() -> bool:
+        def get_past(furthest: int) -> proto.Receipt:
             nonlocal offset
             while True:
                 data = reply[offset : offset + limits.CHUNK_BYTES]
-                receipt = self._call("Upload", proto.Chunk(sha256=digest, size=len(reply), offset=offset, data=data))
-                if receipt.outcome != proto.Receipt.INCOMPLETE:
-                    return bool(receipt.outcome == proto.Receipt.STORED)
+                chunk = proto.Chunk(sha256=digest, size=len(reply), offset=offset, data=data)
+                receipt: proto.Receipt = self._call("Upload", chunk)
                 offset = receipt.offset
+                if receipt.outcome != proto.Receipt.INCOMPLETE or offset > furthest:
+                    return receipt
 
-        return bool(self._retried(rest)())
+        # Patience starts afresh with each real advance, and not when the server has us begin again.
+        while (outcome := self._retried(get_past)(offset).outcome) == proto.Receipt.INCOMPLETE:
+            pass
+        return bool(outcome == proto.Receipt.STORED)
 
     def predict(self, images: proto.Images) -> proto.Predictions:
         found: proto.Predictions = self._retried(self._call)("Predict", images)
@@ -113,10 +123,7 @@ class Link:
     def _explained(self, error: grpc.RpcError) -> FedfragError:
         code, details = error.code(), printable(error.details() or "")
         if any(item.key == limits.OWN_WORDS for item in error.trailing_metadata() or ()):
-            kind = (
-                Refused if code == grpc.StatusCode.INVALID_ARGUMENT else FedfragError if code in _FINAL else Unreachable
-            )
-            return kind(f"The server refused: {details}")
+            return _FINAL.get(code, Unreachable)(f"The server refused: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return FedfragError(
                 f"The server does not speak protocol {limits.PROTOCOL}. Install its version of fedfrag."

@@ -35,7 +35,7 @@ class Answerer:
         self, node: Node, study: Study, site: int, record: Path, confirm: Callable[[Disclosure], bool]
     ) -> None:
         self._node, self._study, self._site, self._record, self._confirm = node, study, site, record, confirm
-        self._confirmed: set[tuple[str, int]] = set()  # FedAvg asks once for all rounds of a request
+        self._confirmed: set[tuple[str, str, int]] = set()  # FedAvg asks once for all rounds of a request
         self._marks = cache(self._marks_for)
 
     def __call__(self, encoded: bytes) -> Answer | None:
@@ -47,7 +47,7 @@ class Answerer:
             rounds = self._check(kind, message)
         except FedfragError as error:
             return Answer(kind, kind, wire.encode(Message(Error(0, str(error)), reply_to=message)), str(error))
-        reply, consent = self._node.answer(encoded), (message.metadata.group_id, rounds)
+        reply, consent = self._node.answer(encoded), (kind, message.metadata.group_id, rounds)
         if kind == "stack":
             label, is_allowed = kind, self._confirm(disclosure.of_sums(reply, self._study))
         else:
