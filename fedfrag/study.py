@@ -41,7 +41,7 @@ class Settings(BaseModel):
     image_size: Size | None = None
     channels: Literal[1, 3] | None = None
     resize: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
-    window: str = "0.82-0.86"
+    window: str | None = None
     members_per_site: Slots | None = None
     learners: Names = ("cnn",)
     normalization: Literal["batch", "group"] = "batch"
@@ -50,6 +50,7 @@ class Settings(BaseModel):
     learning_rate: float = Field(default=0.15, gt=0, le=10)
     flip: bool | None = None
     shift: Shift | None = None
+    jitter: float | None = Field(default=None, ge=0, le=0.5)
     rounding: float = Field(default=0.3, ge=0, le=2)
     held_out: float = Field(default=0.05, ge=0, le=0.5)
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -121,11 +122,12 @@ class Settings(BaseModel):
 
 
 class Study(Settings):
-    """Settings with nothing left open."""
+    """Settings with nothing left open, but for a `jitter` of None, which is none."""
 
     classes: Names
     image_size: Size
     channels: Literal[1, 3]
+    window: str
     members_per_site: Slots
     epochs: Epochs
     flip: bool
@@ -134,14 +136,16 @@ class Study(Settings):
     @classmethod
     def suiting(cls, settings: Settings, classes: tuple[str, ...], shape: tuple[int, ...], sites: int) -> Self:
         """Complete `settings` for images of `shape` (channels, height, width) spread over `sites`."""
-        # Colour images are taken for photographs, which overfit without mirroring and more epochs.
+        # Colour images are taken for photographs, which overfit unless they are varied, and then need more epochs.
         colour = shape[0] == 3
         chosen = {
             "classes": classes,
             "channels": shape[0],
             "image_size": shape[1:],
             "members_per_site": min(5, -(-8 // sites)),  # enough for a window in every corner
-            "epochs": 20 if colour else 10,
+            "window": "0.9-0.94" if colour else "0.82-0.86",
+            "epochs": 40 if colour else 10,
+            "jitter": 0.25 if colour else None,
             "flip": colour,
             "shift": min(shape[1:]) // 16,
         }
@@ -154,7 +158,7 @@ class Study(Settings):
         return hashlib.sha256(fixed.encode()).hexdigest()[:16]
 
     def for_training(self) -> str:
-        return self.model_dump_json(exclude=POLICY)
+        return self.model_dump_json(exclude=POLICY, exclude_none=True)
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump())
+        return tomli_w.dumps(self.model_dump(exclude_none=True))

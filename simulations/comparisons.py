@@ -6,6 +6,7 @@ After a change to the method, delete the rows' folders first.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import fedfrag
@@ -36,16 +37,19 @@ if __name__ == "__main__":
     tuned_on = next(iter(ROWS))
     for row in options.rows:
         dataset, split = ROWS[row]
-        result = fedfrag.compare(
+        run = partial(
+            fedfrag.compare,
             options.cifar10 if dataset == "cifar10" else dataset,
             split=split,
-            methods=options.methods,
             rounds=ROUNDS,
             seeds=options.seeds,
-            tuning=None if row == tuned_on else RESULTS / tuned_on / "tuning.json",
             device=options.device,
             out=RESULTS / row,
         )
+        if split.startswith("classes"):  # the balanced loss learns nothing from one class, and little from two
+            plain = run(methods="fedavg", tuning=RESULTS / "plain-loss.json").methods["fedavg"]
+            print(row, "fedavg with the plain loss", f"{plain.accuracy:.2%}", [run.accuracy for run in plain.runs])
+        result = run(methods=options.methods, tuning=None if row == tuned_on else RESULTS / tuned_on / "tuning.json")
         for name, method in result.methods.items():
             print(row, name, f"{method.accuracy:.2%}", [run.accuracy for run in method.runs], f"{method.bytes:,} bytes")
         print(*(headline.text for headline in result.headlines), sep="\n", flush=True)

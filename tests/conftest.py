@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,9 @@ from PIL import Image
 import fedfrag
 from fedfrag.data.reading import read_dataset
 from fedfrag.study import Study
+
+# As in a worker. On a busy machine, torch's threads would spend their time waiting for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

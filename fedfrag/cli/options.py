@@ -15,9 +15,12 @@ METHODS = (
 Clients = Annotated[int, Option(help="Number of sites.")]
 Dataset = Annotated[str, Option(help=_DATASET, metavar="NAME|PATH")]
 Split = Annotated[str, Option(help="iid, dirichlet:0.1, classes:2 or bootstrap:10000.")]
-Window = Annotated[str | None, Option(help="Pixels (18-22, 16x24) or a share of the side.", show_default="0.82-0.86")]
+Window = Annotated[
+    str | None,
+    Option(help="Pixels (18-22, 16x24) or a share of the side.", show_default="0.82-0.86; 0.9-0.94 for colour"),
+]
 Learner = Annotated[str | None, Option(help="The model family.", show_default="cnn")]
-Epochs = Annotated[int | None, Option(help="Epochs for each member.", show_default="10; 20 for colour")]
+Epochs = Annotated[int | None, Option(help="Epochs for each member.", show_default="10; 40 for colour")]
 Seed = Annotated[int | None, Option(help="Fixes the split, the windows and the training.", show_default="0")]
 Group = Annotated[
     str | None,

@@ -12,7 +12,7 @@ from fedfrag.learners.voter import Voter
 from fedfrag.member import Manifest, Member
 from fedfrag.study import FEWEST_IMAGES, Study
 
-_RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "flip", "shift", "seed"}
+_RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "flip", "shift", "jitter", "seed"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Site:
                 learner=name,
                 learner_version=learner.version,
                 window=job.window,
-                recipe=study.model_dump(include=_RECIPE),
+                recipe=study.model_dump(include=_RECIPE, exclude_none=True),
                 class_counts=tuple(np.bincount(self.training.labels, minlength=len(study.classes)).tolist()),
                 curve=tuple(round(loss, 3) for loss in curve),
             )

@@ -41,12 +41,12 @@ class Layout:
 
 
 def layout_of(study: Study, window: Window) -> Layout:
-    """Photographs, whose subjects may be anywhere, get a wider net that ignores place."""
+    """Photographs, whose subjects may be anywhere, get a wider and deeper net that ignores place."""
     colour = study.channels == 3
-    first, width = (48, 64) if colour else (32, 32)
-    blocks = [Block(len(stem.filters(study.channels)[0]), first, kernel=2, stride=2, padding=0)]
+    filters, width = len(stem.filters(study.channels)[0]), 64 if colour else 32
+    blocks = [Block(filters, 48, stride=2), Block(48, width)] if colour else [Block(filters, width, 2, 2, padding=0)]
     sides = [stem.map_side(side) // 2 for side in window[2:]]
-    while len(blocks) == 1 or max(sides) > 4:
+    while not blocks[-1].pools or max(sides) > 4:
         blocks.append(Block(blocks[-1].outputs, width, pools=True))
         sides = [-(-side // 2) for side in sides]
     padded = colour or min(sides) < 3

@@ -14,6 +14,7 @@ class CnnModule(Net):
     def __init__(self, layout: Layout, channels: int, state: Arrays) -> None:
         super().__init__()
         self.layout, self.classes = layout, len(state["offset"])
+        self.memorizes = not layout.averages
         for name, array in zip(("filters", "filter_biases"), stem.filters(channels), strict=True):
             self.register_buffer(name, torch.tensor(array), persistent=False)
         for name, array in state.items():

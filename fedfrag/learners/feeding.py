@@ -31,15 +31,16 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
     device, (steps, size) = rows.device, rows.shape
     crops = torch.from_numpy(job.window.crop(job.images.pixels).transpose(0, 2, 3, 1).copy()).to(device)
     count, height, width, _ = crops.shape
-    shift, flip = job.study.shift, job.study.flip
+    shift, flip, jitter = job.study.shift, job.study.flip, job.study.jitter
     # Images that can't be mirrored tend to be aligned, and their alignment is worth learning too.
     # So every other batch stays in place, and can be prepared once for all epochs.
-    turns = [True] if flip else [False, True] if shift else [False]
+    turns = [True] if flip else [False, True] if shift or jitter else [False]
 
     drawn = np.zeros((steps, 3, size, 1), np.int16)
     for step in drawn[len(turns) - 1 :: len(turns)] if any(turns) else ():
         step[:2], step[2] = rng.integers(-shift, shift + 1, (2, size, 1)), flip & (rng.random((size, 1)) < 0.5)
     moves, ys, xs = torch.from_numpy(drawn).to(device), *(torch.arange(n, device=device) for n in (height, width))
+    lights = torch.from_numpy(rng.random((steps if jitter else 0, 3, size, 1, 1, 1), np.float32) * 2 - 1).to(device)
 
     def prepared(batch: Tensor) -> Tensor:
         return prepare(batch.permute(0, 3, 1, 2))
@@ -49,7 +50,8 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
         lines = (ys + down).clamp_(0, height - 1).add_(rows[:, None], alpha=height).mul_(width)
         columns = (torch.where(mirrored.bool(), width - 1 - xs, xs) + across).clamp_(0, width - 1)
         places = lines[:, :, None] + columns[:, None]
-        return prepared(crops.flatten(0, 2).index_select(0, places.flatten()).view(*places.shape, -1))
+        batch = crops.flatten(0, 2).index_select(0, places.flatten()).view(*places.shape, -1)
+        return prepared(_relit(batch, jitter * lights.index_select(0, number)[0]) if jitter else batch)
 
     def still() -> Feed:
         one = prepared(crops[:1]).permute(0, 2, 3, 1)
@@ -61,3 +63,12 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
         return lambda rows, _: cache.index_select(0, rows).permute(0, 3, 1, 2)
 
     return [moved if moving else still() for moving in turns]
+
+
+def _relit(batch: Tensor, changes: Tensor) -> Tensor:
+    """Images (images, height, width, channels) with their saturation, contrast and brightness changed."""
+    saturation, contrast, brightness = changes
+    pixels = batch.float()
+    grey = pixels.mean(dim=3, keepdim=True)
+    level = grey.mean(dim=(1, 2), keepdim=True)
+    return level.lerp(grey.lerp(pixels, 1 + 2 * saturation), 1 + contrast).add_(100 * brightness).clamp_(0, 255)

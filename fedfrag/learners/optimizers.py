@@ -14,9 +14,8 @@ _MUON_MOMENTUM = 0.7
 _ADAM_SHARE = 1 / 15  # of the learning rate
 
 
-def muon(parameters: list[Tensor], length: int) -> Step:
-    """Orthogonalized momentum for the convolutions, and AdamW for the rest, over `length` steps."""
-    decay = min(1, 500 / length)  # a short run has few images, and needs the most restraint
+def muon(parameters: list[Tensor], decay: float) -> Step:
+    """Orthogonalized momentum for the convolutions, and AdamW with this weight decay for the rest."""
     kernels = [(p, torch.zeros_like(p)) for p in parameters if p.ndim == 4]
     rest = [p for p in parameters if p.ndim != 4]
     means, squares = ([torch.zeros_like(p) for p in rest] for _ in range(2))
@@ -37,7 +36,7 @@ def muon(parameters: list[Tensor], length: int) -> Step:
     return step
 
 
-def momentum_sgd(parameters: list[Tensor], length: int) -> Step:
+def momentum_sgd(parameters: list[Tensor]) -> Step:
     momenta: list[Tensor | None] = [torch.zeros_like(p) for p in parameters]
 
     def step(rate: Tensor) -> None:
@@ -47,9 +46,6 @@ def momentum_sgd(parameters: list[Tensor], length: int) -> Step:
         )  # fmt: skip
 
     return step
-
-
-OPTIMIZERS = {"muon": muon, "sgd": momentum_sgd}
 
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedfrag.learners import devices, feeding
+from fedfrag.learners import devices, feeding, optimizers
 from fedfrag.learners.learner import Job, Lesson
-from fedfrag.learners.optimizers import OPTIMIZERS
 from fedfrag.member import Arrays
 
 _SMOOTHING = 0.1
@@ -20,9 +19,10 @@ class Net(torch.nn.Module):
     """`forward` takes what `prepare` gives."""
 
     classes: int
+    memorizes: bool  # its head reads every place, and so learns a few images by heart unless it is restrained
 
     def prepare(self, crops: Tensor) -> Tensor:
-        """The part that has nothing to learn, from uint8 crops. It may run once for all epochs."""
+        """The part that has nothing to learn, from crops of 0 to 255. It may run once for all epochs."""
         raise NotImplementedError
 
 
@@ -41,16 +41,18 @@ def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor
     rng = np.random.default_rng([*job.seed, 1])
     # To balance, rare classes are drawn more often, by the root: in full, their few images would be overfitted.
     counts = np.bincount(job.images.labels, minlength=net.classes)
-    weights = counts[job.images.labels] ** (-0.5 if lesson.balance else 0.0)
+    weights = counts[job.images.labels] ** (-0.5 if lesson.balance and net.memorizes else 0.0)
     batches = torch.from_numpy(feeding.batches(weights, job.study.batch_size, lesson.epochs, rng)).to(device)
     mix = np.bincount(job.images.labels, weights / weights.sum(), net.classes)
     labels = torch.tensor(job.images.labels, device=device)
     criterion = _criterion(labels, torch.tensor(mix, dtype=torch.float32, device=device), lesson.balance)
     parameters: list[Tensor] = list(net.parameters())
     start = [parameter.detach().clone() for parameter in parameters]
-    update = OPTIMIZERS[lesson.optimizer](parameters, len(batches))
-    rates = torch.tensor(_rates(lesson, len(batches)), dtype=torch.float32, device=device)
-    number, losses = torch.zeros(1, dtype=torch.long, device=device), torch.zeros_like(rates)
+    decay = min(1, (500 if net.memorizes else 10) / len(batches))  # a short run has few images, and needs the most
+    update = optimizers.muon(parameters, decay) if lesson.optimizer == "muon" else optimizers.momentum_sgd(parameters)
+    precision = torch.float64 if device.type == "cpu" else torch.float32  # as each device's optimizers take a rate
+    rates = torch.tensor(_rates(lesson, len(batches)), dtype=precision, device=device)
+    number, losses = torch.zeros(1, dtype=torch.long, device=device), torch.zeros(len(batches), device=device)
 
     def step(feed: feeding.Feed) -> None:
         rows = batches.index_select(0, number)[0]

@@ -65,9 +65,11 @@ class Vote:
         judged = rules.met_pairs(self._counts) | np.outer(profiled, profiled)
         if rule == rules.STACKED and self.snapshot.stacker:
             judged |= rules.met_pairs(self.snapshot.stacker.counts[None])
+        return [name for name, is_weak in zip(self._study.classes, self._weak(judged), strict=True) if is_weak]
+
+    def _weak(self, judged: Array) -> Array:
         held = self._counts.any(axis=0)
-        weak = ~held | (2 * (judged.sum(axis=1) - 1) < max(1, held.sum() - 1))
-        return [name for name, is_weak in zip(self._study.classes, weak, strict=True) if is_weak]
+        return ~held | (2 * (judged.sum(axis=1) - 1) < max(1, held.sum() - 1))
 
     def __call__(self, pixels: Pixels, chosen: Mapping[str, Rule | None]) -> Tally:
         """Run the members once, and each of the `chosen` rules (see `resolve`) on their outputs."""
@@ -112,7 +114,15 @@ class Vote:
     def _stacked(self, opinions: Mapping[str, Opinion], votes: Votes) -> Array:
         assert self._committee and self.snapshot.stacker
         features = self._committee.features([opinions[name] for name in self.snapshot.committee])
-        return self.snapshot.stacker(features, rules.apply(rules.pairwise, votes, rules.DEFAULT))
+        default = rules.apply(rules.pairwise, votes, rules.DEFAULT)
+        stacked = self.snapshot.stacker(features, default)
+        if len(self.snapshot.committee) == len(self.voters):
+            return stacked
+        # The members outside the committee get their say through the default rule, on the classes that it can judge.
+        stacked *= (
+            np.where(self._weak(rules.met_pairs(self._counts)), default.max(axis=1, keepdims=True), default) ** 0.5
+        )
+        return stacked / stacked.sum(axis=1, keepdims=True)
 
 
 def resolve(*given: str | Rule) -> dict[str, Rule | None]:

@@ -41,7 +41,8 @@ class Scenario:
         settings = Settings.given(study).with_options(**options)
         for name in settings.learners:
             learner_named(name)
-        windows.parse(settings.window)
+        if settings.window is not None:
+            windows.parse(settings.window)
         found = read_dataset(dataset, settings, group)
         if len(np.unique(found.images.labels)) < 2:
             raise FedfragError(f"{found.name} has images of only one class. Give at least two.")

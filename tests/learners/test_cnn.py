@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedfrag import Settings
+from fedfrag.data.images import Images
 from fedfrag.federation.site import Site
 from fedfrag.learners.cnn import LEARNER
 from fedfrag.learners.cnn_layout import layout_of
@@ -94,3 +95,14 @@ def test_a_gpu_trains_as_the_cpu_does(train, study):
     jobs = [Job(study, train[np.arange(1000)], WINDOW, (0,), device) for device in ("cpu", "auto")]
     (_, on_cpu), (_, on_gpu) = LEARNER.fit(jobs)
     assert on_gpu == pytest.approx(on_cpu, rel=0.05)
+
+
+def test_a_colour_member_learns_from_relit_images_and_follows_its_seed(train):
+    study = Study.suiting(Settings(epochs=6), tuple("0123456789"), (3, 28, 28), 20)
+    own = train[np.flatnonzero(np.isin(train.labels, (1, 8)))[:200]]
+    images = Images(own.pixels.repeat(3, axis=1), own.labels)
+    jobs = [Job(own, images, WINDOW, (0,)) for own in (study, study, study.with_options(jitter=0))]
+    (arrays, curve), (_, again), (_, plain) = LEARNER.fit(jobs)
+    assert curve == again != plain
+    logits = Runner(LEARNER.graph(arrays, study, WINDOW))(WINDOW.crop(images.pixels))["logits"]
+    assert np.mean(logits.argmax(axis=1) == images.labels) > 0.9
