@@ -8,6 +8,7 @@ from PIL import Image
 import fedfrag
 from fedfrag import FedfragError, Settings
 from fedfrag.data.images import Images
+from fedfrag.pool.store import Store
 
 SKEWED = {"clients": 8, "split": "dirichlet:0.2", "epochs": 6, "device": "cpu"}
 
@@ -131,3 +132,10 @@ def test_copies_across_the_split_and_a_stack_without_sums_are_named(save_npz, tr
     result = fedfrag.simulate(save_npz(images, images), clients=8, epochs=1, stack=True)
     assert "60 of the test images are also training images" in result.notes[0]
     assert "stacking leaves them as they were" in result.notes[-1]
+
+
+@pytest.mark.parametrize("split", ["dirichlet:0.3", "classes:1"])
+def test_stacking_does_not_trail_where_the_committee_leaves_members_out(split):
+    result = fedfrag.simulate(clients=40, split=split, epochs=2, stack=True, device="cpu")
+    assert len(Store(Path(result.study)).snapshot().committee) < result.members
+    assert result.accuracy > max(result.rules["pairwise"], 0.75)
