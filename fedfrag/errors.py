@@ -19,7 +19,7 @@ def listing(names: Iterable[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def printable(text: str, most: int = 500) -> str:
+def printable(text: str, most: int | None = 500) -> str:
     """Another machine's words, made safe for a terminal or a log."""
     return "".join(letter if letter.isprintable() else "?" for letter in text[:most])
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from fedfrag.errors import listing
+from fedfrag.errors import listing, printable
 from fedfrag.reports.units import percent, size
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def _within(value: float | None, interval: Interval | None) -> str:
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> None:
     """Plain columns, the first `left` of them flush left. A rich Table would cut paths to fit the terminal."""
-    cells = [["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell), most=None) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedfrag.data.reading import read_dataset
 from fedfrag.errors import FedfragError
-from fedfrag.member import Member
+from fedfrag.member import manifest_of
 from fedfrag.pool.inputs import OneImage, Prediction, read_images
 from fedfrag.pool.metrics import Evaluation, evaluation
 from fedfrag.pool.origin import Origin
@@ -57,7 +57,7 @@ class Pool:
     def members(self) -> list[MemberInfo]:
         found = []
         for name, file in self._snapshot.files.items():
-            m = Member.from_bytes(file).manifest
+            m = manifest_of(file)
             samples = sum(m.class_counts) if m.class_counts else None
             found.append(
                 MemberInfo(name, m.site, m.slot, m.learner, m.window._asdict(), samples, m.accuracy, len(file))

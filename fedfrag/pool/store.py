@@ -133,7 +133,8 @@ class Store:
             if voter.member.manifest.site != site or voter.member.manifest.slot not in slots:
                 raise FedfragError(f"Site {site} sent a member for a site or slot that is not its to fill.")
             slots.remove(voter.member.manifest.slot)
-            entry.files[member_id(file)], entry.voters[member_id(file)] = file, voter
+            name = member_id(file)
+            entry.files[name], entry.voters[name] = file, voter
         if len({voter.member.manifest.class_counts for voter in entry.voters.values()}) != 1:
             raise FedfragError(f"The members from site {site} must all have the same class counts. Train them again.")
         return entry

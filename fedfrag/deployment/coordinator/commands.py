@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from pydantic import ValidationError
 
@@ -14,7 +15,7 @@ from fedfrag.errors import FedfragError, suggestion
 from fedfrag.federation import averaging
 from fedfrag.pool.store import STUDY_FILE
 
-_KINDS = ("stack", "fedavg")
+_KINDS = get_args(mail.Kind)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 Kind = Literal["stack", "fedavg"]
 State = Literal["open", "done", "cancelled", "superseded", "failed"]
 
-_LETTERS = "SELECT id, request, round, site, type, digest, state, refusal FROM mail"
+_LETTERS = "SELECT id, request, site, type, digest, state FROM mail"
 _UNANSWERED = "state IN ('owed', 'refused')"
 
 
@@ -27,12 +27,10 @@ class Letter(NamedTuple):
 
     id: str
     request: int
-    round: int
     site: int
     type: str
     digest: str  # of its content, which a round's letters share
     state: Literal["owed", "answered", "refused", "void"]
-    refusal: str | None
 
 
 def requests(db: Connection) -> list[Request]:
