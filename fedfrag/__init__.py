@@ -17,15 +17,20 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from fedfrag.deployment.coordinator.backups import backup, restore
-    from fedfrag.deployment.coordinator.commands import add, request, revoke
+    from fedfrag.deployment.coordinator.commands import request, revoke
     from fedfrag.deployment.coordinator.founding import init
     from fedfrag.deployment.coordinator.inviting import invite
     from fedfrag.deployment.coordinator.status import status
-    from fedfrag.deployment.service.serving import serve
     from fedfrag.deployment.site.joining import join
     from fedfrag.deployment.site.remote import RemotePool, connect
     from fedfrag.errors import FedfragError
+    from fedfrag.management.browsing import assess, audit, members, show, versions
+    from fedfrag.management.editing import add, pin, remove, rollback
+    from fedfrag.management.validating import calibrate, prune
+    from fedfrag.management.withdrawal import withdraw
+    from fedfrag.pool.exporting import export
     from fedfrag.pool.prediction import Pool, load
+    from fedfrag.serving import serve
     from fedfrag.simulation.compare import compare
     from fedfrag.simulation.simulate import simulate
     from fedfrag.study import Settings
@@ -36,19 +41,31 @@ __all__ = [
     "RemotePool",
     "Settings",
     "add",
+    "assess",
+    "audit",
     "backup",
+    "calibrate",
     "compare",
     "connect",
+    "export",
     "init",
     "invite",
     "join",
     "load",
+    "members",
+    "pin",
+    "prune",
+    "remove",
     "request",
     "restore",
     "revoke",
+    "rollback",
     "serve",
+    "show",
     "simulate",
     "status",
+    "versions",
+    "withdraw",
 ]
 
 _HOMES = {
@@ -56,20 +73,32 @@ _HOMES = {
     "Pool": "pool.prediction",
     "RemotePool": "deployment.site.remote",
     "Settings": "study",
-    "add": "deployment.coordinator.commands",
+    "add": "management.editing",
+    "assess": "management.browsing",
+    "audit": "management.browsing",
     "backup": "deployment.coordinator.backups",
+    "calibrate": "management.validating",
     "compare": "simulation.compare",
     "connect": "deployment.site.remote",
+    "export": "pool.exporting",
     "init": "deployment.coordinator.founding",
     "invite": "deployment.coordinator.inviting",
     "join": "deployment.site.joining",
     "load": "pool.prediction",
+    "members": "management.browsing",
+    "pin": "management.editing",
+    "prune": "management.validating",
+    "remove": "management.editing",
     "request": "deployment.coordinator.commands",
     "restore": "deployment.coordinator.backups",
     "revoke": "deployment.coordinator.commands",
-    "serve": "deployment.service.serving",
+    "rollback": "management.editing",
+    "serve": "serving",
+    "show": "management.browsing",
     "simulate": "simulation.simulate",
     "status": "deployment.coordinator.status",
+    "versions": "management.browsing",
+    "withdraw": "management.withdrawal",
 }
 
 

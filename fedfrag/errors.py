@@ -10,6 +10,10 @@ class FedfragError(Exception):
     """Something that the user can fix. The message is one line: the thing, the cause, the way out."""
 
 
+class NotFound(FedfragError):
+    """What the user named is not there."""
+
+
 class StorageError(FedfragError):
     """The fault lies with the disk, and not with what was to be stored."""
 

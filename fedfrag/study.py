@@ -14,13 +14,14 @@ from fedfrag.errors import FedfragError, suggestion
 MAX_SIDE = 1024
 MAX_CLASSES = 1000
 FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
-POLICY = {"allow", "trusted_sites"}  # the settings that have no bearing on training
+POLICY = {"allow", "trusted_sites", "threshold"}  # the settings that have no bearing on training
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: _sides(str(v)) if isinstance(v, int | str) else v)]
 _COMMAS = BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v)
 Names = Annotated[tuple[str, ...], _COMMAS, Field(min_length=1, max_length=MAX_CLASSES)]
-Requests = Annotated[tuple[Literal["stack", "fedavg"], ...], _COMMAS]
+Request = Literal["stack", "evaluate", "fedavg"]
+Requests = Annotated[tuple[Request, ...], _COMMAS]
 Epochs = Annotated[int, Field(ge=1, le=10_000)]
 Shift = Annotated[int, Field(ge=0, le=MAX_SIDE)]
 Slots = Annotated[int, Field(ge=1, le=100)]
@@ -56,6 +57,7 @@ class Settings(BaseModel):
     seed: int = Field(default=0, ge=0, lt=2**63)
     allow: Requests = ()
     trusted_sites: tuple[NonNegativeInt, ...] = ()
+    threshold: float | None = Field(default=None, ge=0, le=1)
 
     @field_validator("classes")
     @classmethod
@@ -122,7 +124,7 @@ class Settings(BaseModel):
 
 
 class Study(Settings):
-    """Settings with nothing left open, but for a `jitter` of None, which is none."""
+    """Settings with nothing left open, but for a `jitter` or `threshold` of None, which is none."""
 
     classes: Names
     image_size: Size
@@ -156,6 +158,12 @@ class Study(Settings):
         """Covers only what makes members compatible, so that a new recipe orphans none."""
         fixed = json.dumps([self.classes, self.image_size, self.channels, self.resize])
         return hashlib.sha256(fixed.encode()).hexdigest()[:16]
+
+    def threshold_or(self, given: float | None) -> float:
+        """The probability below which the pool abstains: the one that is given, or else the study's."""
+        if given is not None and not 0 <= given <= 1:
+            raise FedfragError(f"The threshold is {given}. Give a probability from 0 to 1, such as 0.9.")
+        return (self.threshold or 0) if given is None else given
 
     def for_training(self) -> str:
         return self.model_dump_json(exclude=POLICY, exclude_none=True)

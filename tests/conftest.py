@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -69,6 +71,35 @@ def small(save_npz, train, test):
 def simulated(small, tmp_path_factory):
     out = tmp_path_factory.mktemp("studies") / "skewed"
     return fedfrag.simulate(small, clients=8, split="dirichlet:0.2", epochs=6, workers=2, device="cpu", out=out)
+
+
+@pytest.fixture(scope="session")
+def stacked(save_npz, train, test, tmp_path_factory):
+    """Like `simulated`, with the same images for testing, but from more of them, evenly split."""
+    data, out = save_npz(train[np.arange(4000)], test[np.arange(500)]), tmp_path_factory.mktemp("studies") / "stacked"
+    return fedfrag.simulate(data, clients=8, epochs=5, stack=True, workers=2, device="cpu", out=out)
+
+
+@pytest.fixture(scope="session")
+def scored(simulated, train, sample, tmp_path_factory):
+    """`simulated` with a validation set, as its sites hold out too few images to calibrate it."""
+    study = shutil.copytree(simulated.study, tmp_path_factory.mktemp("studies") / "scored")
+    np.savez(
+        path := study.parent / "more.npz", x=train.pixels[8000:9000], y=train.labels[8000:9000], classes=sample.classes
+    )
+    fedfrag.calibrate(study, path)
+    return replace(simulated, study=str(study))
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """For a test that changes a simulation's folder, if only its log."""
+    return lambda simulation: shutil.copytree(simulation.study, tmp_path / "copy")
+
+
+@pytest.fixture
+def copied(copy_of, scored):
+    return copy_of(scored)
 
 
 @pytest.fixture(scope="session")

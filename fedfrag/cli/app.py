@@ -12,7 +12,7 @@ import typer
 import typer.core
 
 import fedfrag
-from fedfrag.cli import deploying
+from fedfrag.cli import deploying, managing
 from fedfrag.cli import options as o
 from fedfrag.errors import FedfragError
 
@@ -27,8 +27,6 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-pool = typer.Typer(help="Look into a study's pool, or add to it.", no_args_is_help=True)
-app.add_typer(pool, name="pool")
 
 
 def _show_version(asked: bool) -> None:
@@ -55,6 +53,10 @@ def simulate(
     learner: o.Learner = None,
     epochs: o.Epochs = None,
     stack: Annotated[bool, typer.Option("--stack", help="Fit the stacked vote, in one more exchange.")] = False,
+    evaluate: Annotated[
+        bool | None,
+        typer.Option(help="Have the clients score the pool, which calibrates it.", show_default="up to 100 members"),
+    ] = None,
     seed: o.Seed = None,
     group: o.Group = None,
     rule: o.OwnRules = None,
@@ -70,10 +72,10 @@ def simulate(
     with printing.progress_bars() as progress:
         result = fedfrag.simulate(
             dataset, clients=clients, split=split, window=window, learner=learner, epochs=epochs, stack=stack,
-            seed=seed, group=group, rule=rule or (), workers=workers, device=device, study=study, out=out,
-            progress=progress,
+            evaluate=evaluate, seed=seed, group=group, rule=rule or (), workers=workers, device=device, study=study,
+            out=out, progress=progress,
         )  # fmt: skip
-    (printing.as_json if json else printing.simulation)(result)
+    printing.show(result, printing.simulation, json)
 
 
 @app.command()
@@ -107,7 +109,7 @@ def compare(
             window=window, learner=learner, epochs=epochs, stack=stack, seed=seed, group=group, rule=rule or (),
             workers=workers, device=device, study=study, out=out, progress=progress,
         )  # fmt: skip
-    (printing.as_json if json else printing.comparison)(result)
+    printing.show(result, printing.comparison, json)
 
 
 @app.command()
@@ -115,35 +117,48 @@ def predict(
     study: Annotated[Path, typer.Argument(help="A study folder, or the kit for a served one.", show_default=False)],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.", show_default=False)],
     rule: o.Rule = None,
+    threshold: o.Threshold = None,
+    early: o.Early = False,
+    version: o.Version = None,
     json: o.Json = False,
 ) -> None:
     """Classify images by a study's pool."""
     from fedfrag.cli import printing
 
-    with fedfrag.connect(study) if study.is_file() else nullcontext(fedfrag.load(study)) as voting:
-        (printing.as_json if json else printing.predictions)(voting.predict(images, rule))
+    if study.is_file() and version is not None:
+        raise FedfragError("A server answers from the version that its coordinator chose. Leave out --version.")
+    with fedfrag.connect(study) if study.is_file() else nullcontext(fedfrag.load(study, version)) as voting:
+        printing.show(voting.predict(images, rule, threshold=threshold, early=early), printing.predictions, json)
         for note in voting.notes:
             print(note, file=sys.stderr)
 
 
 @app.command()
-def evaluate(study: o.StudyFolder, dataset: o.Dataset, rule: o.Rule = None, json: o.Json = False) -> None:
-    """Score a study's pool on labelled images."""
+def evaluate(
+    study: o.StudyFolder,
+    dataset: Annotated[
+        str | None, typer.Option(help=o.DATASET, metavar="NAME|PATH", show_default="what the sites have counted")
+    ] = None,
+    rule: o.Rule = None,
+    threshold: o.Threshold = None,
+    early: o.Early = False,
+    version: o.Version = None,
+    json: o.Json = False,
+) -> None:
+    """Score a study's pool on labelled images, or show how it did at the sites."""
     from fedfrag.cli import printing
 
-    (printing.as_json if json else printing.evaluation)(fedfrag.load(study).evaluate(dataset, rule))
+    if dataset is not None:
+        found = fedfrag.load(study, version).evaluate(dataset, rule, threshold=threshold, early=early)
+    elif rule or early:
+        raise FedfragError("--rule and --early need --dataset. The sites score only the default rule.")
+    else:
+        found = fedfrag.assess(study, threshold=threshold, version=version)
+    printing.show(found, printing.evaluation, json)
 
 
-@pool.command("list")
-def list_members(study: o.StudyFolder, json: o.Json = False) -> None:
-    """List the members."""
-    from fedfrag.cli import printing
-
-    (printing.as_json if json else printing.members)(fedfrag.load(study).members())
-
-
+app.add_typer(managing.app)
 app.add_typer(deploying.app)
-pool.command()(deploying.add)
 
 
 def main() -> None:

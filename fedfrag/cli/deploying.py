@@ -28,7 +28,8 @@ def init(
     channels: Annotated[int | None, Option(help="1 for grey, 3 for colour.")] = None,
     sites: Annotated[int, Option(help="Sites expected. With under 8, each trains several members.")] = 20,
     allow: Annotated[
-        str | None, Option(help="Requests that sites will answer.", metavar="stack,fedavg", show_default="none")
+        str | None,
+        Option(help="Requests that sites will answer.", metavar="stack,evaluate,fedavg", show_default="none"),
     ] = None,
     window: o.Window = None,
     learner: o.Learner = None,
@@ -76,9 +77,12 @@ def serve(
     listen: Annotated[
         str | None, Option(metavar="HOST:PORT", show_default="all interfaces, the latest invitation's port")
     ] = None,
+    web: Annotated[
+        str | None, Option(help="The page's address, or off.", metavar="HOST:PORT", show_default="127.0.0.1:8471")
+    ] = None,
     metrics: Annotated[str | None, Option(help="Show Prometheus metrics here.", metavar="HOST:PORT")] = None,
 ) -> None:
-    """Take in members and answers, and predict, over gRPC."""
+    """Take in members and answers, and predict, over gRPC; and show the web page, with its HTTP API."""
     import logging
 
     handler, log, stop = logging.StreamHandler(), logging.getLogger("fedfrag"), threading.Event()
@@ -87,16 +91,19 @@ def serve(
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    fedfrag.serve(study, listen=listen, metrics=metrics, stop=stop)
+    fedfrag.serve(study, listen=listen, web=web, metrics=metrics, stop=stop)
 
 
 @app.command()
 def request(
     study: o.StudyFolder,
-    kind: Annotated[str, Argument(metavar="stack|fedavg", show_default=False)],
+    kind: Annotated[str, Argument(metavar="stack|evaluate|fedavg", show_default=False)],
     rounds: Annotated[int | None, Option(help="Of FedAvg.", show_default="20")] = None,
     epochs: Annotated[int | None, Option(help="In each round of FedAvg.", show_default="2")] = None,
     learning_rate: Annotated[float | None, Option(help="Of FedAvg.", show_default="0.1")] = None,
+    version: Annotated[
+        int | None, Option(help="To evaluate: the latest or the pinned one.", show_default="the one that answers")
+    ] = None,
     files: Annotated[Path | None, Option(help="Write a file for each site that owes.", metavar="FOLDER")] = None,
     cancel: Annotated[bool, Option("--cancel", help="Close the open request of this kind.")] = False,
     json: o.Json = False,
@@ -105,7 +112,14 @@ def request(
     from fedfrag.cli import deployment_text as text
 
     found = fedfrag.request(
-        study, kind, rounds=rounds, epochs=epochs, learning_rate=learning_rate, files=files, cancel=cancel
+        study,
+        kind,
+        rounds=rounds,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        version=version,
+        files=files,
+        cancel=cancel,
     )
     text.show(found, text.requested, json)
 
@@ -145,7 +159,7 @@ def join(
         state=state, patience=patience, confirm=text.asking(yes or dry_run, json), report=text.aside,
     )  # fmt: skip
     text.show(result, text.joined, json)
-    if result.outcome == "not sent" and not dry_run:
+    if result.outcome in ("not sent", "removed") and not dry_run:
         raise typer.Exit(1)
 
 
@@ -163,10 +177,3 @@ def restore(file: _File, study: o.StudyFolder, json: o.Json = False) -> None:
     from fedfrag.cli import deployment_text as text
 
     text.show(fedfrag.restore(file, study), text.restored, json)
-
-
-def add(study: o.StudyFolder, file: _File, json: o.Json = False) -> None:
-    """Take in a file from `join --offline`."""
-    from fedfrag.cli import deployment_text as text
-
-    text.show(fedfrag.add(study, file), text.added, json)

@@ -5,33 +5,33 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from fedfrag.cli.printing import as_json, table
+from fedfrag.cli.printing import agrees, show, table
 from fedfrag.errors import FedfragError, listing
-from fedfrag.reports.units import size
+from fedfrag.reports.units import calibration, size
 
 if TYPE_CHECKING:
     from fedfrag.deployment.coordinator.backups import Copy
-    from fedfrag.deployment.coordinator.commands import Added, Requested, Revoked
+    from fedfrag.deployment.coordinator.commands import Requested, Revoked
     from fedfrag.deployment.coordinator.founding import Founded
     from fedfrag.deployment.coordinator.inviting import Invitation
-    from fedfrag.deployment.coordinator.status import RequestStatus, Status
+    from fedfrag.deployment.coordinator.status import RequestStatus, SiteStatus, Status
     from fedfrag.deployment.site.disclosure import Disclosure
     from fedfrag.deployment.site.joining import Joined
 
-T = TypeVar("T")
+__all__ = ["show"]
 
-_LEAVING = {"members": "This site's members", "stack": "Sums for the stacked vote", "fedavg": "A model for FedAvg"}
-_OUTCOMES = {"outdated": "not used, as that request has closed"}
+_LEAVING = {
+    "members": "This site's members",
+    "stack": "Sums for the stacked vote",
+    "evaluate": "Counts of the pool's answers on this site's held-out images",
+    "fedavg": "A model for FedAvg",
+}
 _STATES = {
     "superseded": "superseded, as the pool has changed; request it again",
     "failed": "failed, as no site could answer or the model diverged",
 }
-
-
-def show(result: T, as_text: Callable[[T], None], json: bool) -> None:
-    (as_json if json else as_text)(result)
 
 
 def aside(line: str) -> None:
@@ -58,7 +58,9 @@ def invitation(result: Invitation) -> None:
 
 
 def revoked(result: Revoked) -> None:
-    staying = f" Its members stay in the pool: {result.members}." * bool(result.members)
+    staying = f" Its members stay in the pool: {result.members}. `pool remove --site` erases them." * bool(
+        result.members
+    )
     print(f'The kit of "{result.name}" no longer works.{staying} `fedfrag invite` makes a new one.')
 
 
@@ -70,16 +72,11 @@ def requested(result: Requested) -> None:
         table([("Site", "File"), *result.files.items()], left=2)
 
 
-def added(result: Added) -> None:
-    outcomes = "; ".join(f"{what} {_OUTCOMES.get(outcome, outcome)}" for what, outcome in result.outcomes.items())
-    print(f'From "{result.name}" (site {result.site}): {outcomes}. The pool is at version {result.version}.')
-
-
 def status(result: Status) -> None:
     sites = [site for site in result.sites if site.site is not None]
     print(
         f"Joined: {sum(site.joined for site in sites)} of {len(sites)} sites. Members: {result.members}. "
-        f"Pool version: {result.version}. Rule: {result.rule}.",
+        f"Pool version: {result.version}. Rule: {result.rule}, {calibration(result.calibrated)}.",
         f"Bytes: {size(result.bytes['up'])} up, {size(result.bytes['down'])} down. {_allowed(result.allow)}",
         *result.notes,
         sep="\n",
@@ -87,7 +84,7 @@ def status(result: Status) -> None:
     rows = [
         (
             site.name,
-            ("predicts" if site.site is None else "joined" if site.joined else "invited") + ", revoked" * site.revoked,
+            "withdrawn" if site.withdrawn else _state(site) + ", revoked" * site.revoked,
             ", ".join(site.owes) or "-",
             "-" if site.site is None else site.site,
             site.members,
@@ -104,6 +101,10 @@ def status(result: Status) -> None:
         _request(request)
 
 
+def _state(site: SiteStatus) -> str:
+    return "predicts" if site.site is None else "joined" if site.joined else "invited"
+
+
 def backed_up(result: Copy) -> None:
     print(f"Wrote {result.path}: pool version {result.version}, members: {result.members}.")
     print("It holds the study's private key, so keep it as safe as the study folder.")
@@ -111,7 +112,7 @@ def backed_up(result: Copy) -> None:
 
 def restored(result: Copy) -> None:
     print(f"Restored {result.path}: pool version {result.version}, members: {result.members}.")
-    print("Repeat any `revoke` and `invite` made after the backup, and hand out the new kits.")
+    print("Repeat any `pool remove`, `revoke` and `invite` made after the backup, and hand out the new kits.")
     print("Sites that joined after the backup must run `join` again.")
 
 
@@ -119,6 +120,7 @@ def joined(result: Joined) -> None:
     endings = {
         "sent": "has joined",
         "held already": "is in the pool already, with these members",
+        "removed": "is not in the pool: the coordinator removed these members, and can put them back",
         "written": "wrote its file. The coordinator takes it in with `fedfrag pool add`",
         "not sent": "sent nothing. Its members are saved, so the next `join` need not train",
     }
@@ -131,11 +133,10 @@ def asking(yes: bool, json: bool) -> Callable[[Disclosure], bool]:
     def confirm(leaving: Disclosure) -> bool:
         with redirect_stdout(sys.stderr if json else sys.stdout):
             _disclosure(leaving)
-            try:
-                return yes or input("Send this? [y/N] ").strip().lower() in ("y", "yes")
-            except EOFError:
-                print()
-                raise FedfragError("Nobody is there to agree, so this was not sent. Add --yes to send it.") from None
+            answer = yes or agrees("Send this?")
+        if answer is None:
+            raise FedfragError("Nobody is there to agree, so this was not sent. Add --yes to send it.")
+        return answer
 
     return confirm
 

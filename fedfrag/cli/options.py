@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_DATASET = "sample, mnist, fashion-mnist or cifar10; or a folder, CSV, .npz or Parquet file."
+DATASET = "sample, mnist, fashion-mnist or cifar10; or a folder, CSV, .npz or Parquet file."
 _RULE = "soft, majority, winner-soft, winner-majority, weighted, pairwise, stacked, or your module:function."
 METHODS = (
     "Any of fedfrag, fedfrag-stacked, fedavg, fedprox, fedavg-compressed, fedavg-one-round, local-only, "
@@ -13,7 +13,7 @@ METHODS = (
 )
 
 Clients = Annotated[int, Option(help="Number of sites.")]
-Dataset = Annotated[str, Option(help=_DATASET, metavar="NAME|PATH")]
+Dataset = Annotated[str, Option(help=DATASET, metavar="NAME|PATH")]
 Split = Annotated[str, Option(help="iid, dirichlet:0.1, classes:2 or bootstrap:10000.")]
 Window = Annotated[
     str | None,
@@ -37,3 +37,6 @@ Out = Annotated[Path | None, Option(help="Folder to write, or to resume.", show_
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 StudyFolder = Annotated[Path, Argument(help="A study folder.", show_default=False)]
 Rule = Annotated[str | None, Option(help=_RULE, show_default="stacked if the pool has it, else pairwise")]
+Threshold = Annotated[float | None, Option(help="Abstain below this probability.", show_default="the study's, or 0")]
+Early = Annotated[bool, Option("--early", help="Ask only as many members as each image needs.")]
+Version = Annotated[int | None, Option(help="Of the pool.", show_default="the pinned one, or the latest")]

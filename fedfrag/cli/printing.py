@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from rich.cells import cell_len
 
 from fedfrag.errors import listing, printable
-from fedfrag.reports.units import percent, size
+from fedfrag.reports.units import calibration, percent, size
 
 if TYPE_CHECKING:
     from fedfrag.pool.inputs import Prediction
     from fedfrag.pool.metrics import Evaluation, Interval
-    from fedfrag.pool.prediction import MemberInfo
     from fedfrag.reports.comparison import Comparison
     from fedfrag.reports.setup import Setup
     from fedfrag.simulation.simulate import Simulation
 
+T = TypeVar("T")
 
 _WIDEST_MATRIX = 25
 
 
-def as_json(result: object) -> None:
-    print(json.dumps(result, default=vars))
+def show(result: T, as_text: Callable[[T], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, default=vars))
+    else:
+        as_text(result)
+
+
+def lines(*texts: str) -> None:
+    for text in texts:
+        print(printable(text, most=None))
+
+
+def agrees(question: str) -> bool | None:
+    """None where nobody is there to answer."""
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return None
 
 
 @contextmanager
@@ -60,7 +78,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 
 def simulation(result: Simulation) -> None:
     _setup(result.setup, result.notes)
-    clients = result.setup.clients
+    clients, spent = result.setup.clients, result.evaluation_bytes.up + result.evaluation_bytes.down
+    cost = f"; the sites' evaluation took {size(spent)} more, and changes no label" * bool(spent)
     table(
         [
             (
@@ -73,7 +92,8 @@ def simulation(result: Simulation) -> None:
             (f"Bytes {way}", f"{size(total)} ({size(total / clients)} a client)")
             for way, total in vars(result.bytes).items()
         ]
-        + [("Seconds", f"{result.seconds:.1f}"), ("Study folder", result.study)],
+        + [("Probabilities", calibration(result.calibrated) + cost), ("Seconds", f"{result.seconds:.1f}")]
+        + [("Study folder", result.study), ("Report", result.report)],
         left=2,
     )
     if result.trained_sites < clients:
@@ -87,28 +107,39 @@ def comparison(result: Comparison) -> None:
     table(rows(result.methods))
     seeds = f" Means over {len(result.seeds)} seeds, with the standard deviation." * (len(result.seeds) > 1)
     print(f"Bytes are over all clients.{seeds}\n", *(line.text for line in result.headlines), sep="\n")
-    print(f"\nTook {result.seconds:.0f} s. JSON, CSV, LaTeX, the plot and the partition are in {result.folder}")
+    print(f"\nTook {result.seconds:.0f} s. report.html, the tables and the plot are in {result.folder}")
 
 
 def predictions(found: list[Prediction]) -> None:
-    rows = [(p.path, p.label, percent(p.probabilities[p.label]), percent(p.agreement)) for p in found]
+    rows = [
+        (p.path, p.label or "(abstains)", percent(max(p.probabilities.values())), percent(p.agreement)) for p in found
+    ]
     table([("Image", "Label", "Probability", "Agreement"), *rows], left=2)
-
-
-def members(found: list[MemberInfo]) -> None:
-    window = "{height}x{width} at {top},{left}".format_map
-    rows = [(m.id, m.learner, window(m.window), m.site, m.samples, percent(m.accuracy), m.bytes) for m in found]
-    table([("Id", "Learner", "Window", "Site", "Samples", "Held-out accuracy", "Bytes"), *rows], left=3)
+    lines(*(f"No answer for {p.path}: {p.abstained}" for p in found if p.abstained))
+    state = calibration(all(p.calibrated for p in found))
+    print(f"Pool version {found[0].version}, rule {found[0].rule}, {state}.", file=sys.stderr)
 
 
 def evaluation(result: Evaluation) -> None:
-    print(*result.notes, f"{result.images:,} images, rule {result.rule}, 95% intervals in brackets.\n", sep="\n")
+    lines(*result.notes)
+    print(f"{result.images:,} images, version {result.version}, rule {result.rule}, 95% intervals in brackets.\n")
+    error = "" if result.calibration_error is None else f", off by {100 * result.calibration_error:.1f} points"
     table(
         [
             ("Accuracy", _within(result.accuracy, result.accuracy_interval)),
             ("Balanced accuracy", _within(result.balanced_accuracy, result.balanced_accuracy_interval)),
-        ]
+            ("Probabilities", calibration(result.calibrated) + error),
+        ],
+        left=2,
     )
+    answered = [(f"{row.threshold:g}", percent(row.share), percent(row.accuracy)) for row in result.answered]
+    by_site = [
+        (own.name or own.site, own.images, _within(own.accuracy, own.accuracy_interval)) for own in result.by_site
+    ]
+    for header, body in ((("Threshold", "Answered", "Accuracy"), answered), (("Site", "Images", "Accuracy"), by_site)):
+        if body:
+            print()
+            table([header, *body])
     print()
     rows = [
         (
@@ -120,7 +151,8 @@ def evaluation(result: Evaluation) -> None:
         )
         for name, scores in result.per_class.items()
     ]
-    table([("Class", "Images", "Sensitivity", "Specificity", "AUC"), *rows])
+    columns = 4 if result.by_site else 5  # counts give no AUC
+    table([row[:columns] for row in [("Class", "Images", "Sensitivity", "Specificity", "AUC"), *rows]])
     if len(result.classes) > _WIDEST_MATRIX:
         print("\nThe confusion matrix is too wide for a terminal; --json has it.")
         return

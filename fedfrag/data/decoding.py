@@ -46,17 +46,21 @@ def decode(sources: Files | Pixels, settings: Settings) -> Pixels:
     if isinstance(sources, np.ndarray) and sources.shape[1:] == (channels, *size):
         return sources
     pixels = allocate((len(sources), channels, *size))
-    method = Image.Resampling[settings.resize.upper()]
+    method, first = Image.Resampling[settings.resize.upper()], _open(sources[0])
 
     def fill(rows: range) -> None:
         for row in rows:
-            image = _open(sources[row]).convert("L" if channels == 1 else "RGB").resize(size[::-1], method)
+            image = _open(sources[row]) if row else first
+            image = image.convert("L" if channels == 1 else "RGB").resize(size[::-1], method)
             pixels[row] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
+    shares = [range(len(sources))[start : start + 32] for start in range(0, len(sources), 32)]
     # Small images spend their time in Python, where threads only queue for the lock.
-    threads = os.cpu_count() if max(_open(sources[0]).size) > DEFAULT_LONGEST_SIDE else 1
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, (range(len(sources))[i : i + 32] for i in range(0, len(sources), 32))))
+    if len(shares) == 1 or max(first.size) <= DEFAULT_LONGEST_SIDE:
+        fill(range(len(sources)))
+    else:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(fill, shares))
     return pixels
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedfrag.data.images import Indexes, Pixels
 from fedfrag.errors import FedfragError
 from fedfrag.federation.site import Site
-from fedfrag.learners.graph import Runner
+from fedfrag.learners.graph import Graph, Runner
 from fedfrag.learners.learner import Job, Lesson, learner_named
 from fedfrag.member import Arrays, Manifest, Member, Window
 from fedfrag.study import Study
@@ -59,7 +59,8 @@ def train_round(site: Site, study: Study, state: Arrays, config: ConfigRecord) -
 
 def runner(state: Arrays, study: Study) -> Runner:
     learner, window = learner_named(study.learners[0]), _whole(study)
-    return Runner(learner.graph(learner.finish(state, study, window), study, window))
+    outputs = learner.add_to(graph := Graph(study), learner.finish(state, study, window), study, window)
+    return Runner(graph.model({"logits": outputs.scores}))
 
 
 def answers(state: Arrays, study: Study, pixels: Pixels) -> Indexes:

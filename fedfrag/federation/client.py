@@ -12,8 +12,9 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedfrag.data.fragments import read_fragment
-from fedfrag.federation import averaging, compression
+from fedfrag.federation import averaging, compression, examining
 from fedfrag.federation.site import Site
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
 from fedfrag.pool.committee import Committee
@@ -32,8 +33,15 @@ def _members(message: Message, context: Context) -> Message:
 @app.query("sums")
 def _sums(message: Message, context: Context) -> Message:
     files = cast(list[bytes], message.content.config_records["request"]["committee"])
-    committee = _committee(tuple(files), _study(context))
-    return _reply(message, [Sums.at_site(committee, _site(context).training).to_bytes()])
+    return _reply(
+        message, [Sums.at_site(*_committee(tuple(files), _study(context)), _site(context).training).to_bytes()]
+    )
+
+
+@app.query("counts")
+def _counts(message: Message, context: Context) -> Message:
+    examined = examining.Examined.read(message.content.config_records["request"], _study(context))
+    return _reply(message, [examined.counts(_site(context).held_out).to_bytes()])
 
 
 @app.train()
@@ -76,8 +84,9 @@ def _study(context: Context) -> Study:
 
 
 @lru_cache(maxsize=1)  # a worker answers for many sites in a row
-def _committee(files: tuple[bytes, ...], study: Study) -> Committee:
-    return Committee([Voter(Member.from_bytes(file), study) for file in files])
+def _committee(files: tuple[bytes, ...], study: Study) -> tuple[Committee, Panel]:
+    voters = [Voter(Member.from_bytes(file), study) for file in files]
+    return Committee(voters), Panel(voters)
 
 
 def _reply(message: Message, files: list[bytes]) -> Message:

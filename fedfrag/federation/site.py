@@ -8,6 +8,7 @@ from fedfrag.data.images import Images
 from fedfrag.data.windows import window_of
 from fedfrag.errors import FedfragError
 from fedfrag.learners.learner import Job, learner_named
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Manifest, Member
 from fedfrag.study import FEWEST_IMAGES, Study
@@ -59,5 +60,5 @@ class Site:
         """Of the member as the server will have it, rounded. A score on a few images would tell of single ones."""
         if len(self.held_out) < FEWEST_IMAGES:
             return None
-        answers = Voter(Member.from_bytes(file), study)(self.held_out.pixels).logits.argmax(axis=1)
+        answers = Panel([Voter(Member.from_bytes(file), study)])(self.held_out.pixels).logits[:, 0].argmax(axis=1)
         return round(float(np.mean(answers == self.held_out.labels)), 4)

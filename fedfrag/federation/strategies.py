@@ -1,4 +1,4 @@
-"""fedfrag's own exchanges, as Flower strategies: the members' upload, and the stacking sums."""
+"""fedfrag's own exchanges, as Flower strategies: the members' upload, stacking sums and evaluation counts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -8,10 +8,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedfrag.errors import FedfragError
+from fedfrag.federation import examining
 from fedfrag.federation.grids import replies
-from fedfrag.learners.voter import Voter
-from fedfrag.member import Member
-from fedfrag.pool.committee import Committee, choose
+from fedfrag.pool import scores, stacks
 from fedfrag.pool.store import Cost, Store
 from fedfrag.study import Study
 
@@ -83,7 +82,7 @@ class OneUpload(Exchange):
     message_type = "train.members"
 
     def _open(self) -> tuple[ConfigRecord, set[int]]:
-        return training_request(self._store.study), self._store.sites()
+        return training_request(self._store.study), set(self._store.costs("member"))
 
     def _admit(self, site: int, files: list[bytes], cost: Cost) -> None:
         self._store.admit(site, files, cost)
@@ -93,18 +92,31 @@ class Stacking(Exchange):
     message_type = "query.sums"
 
     def _open(self) -> tuple[ConfigRecord, set[int]]:
-        pool = self._store.snapshot()
-        voters = {name: Voter(Member.from_bytes(file), self._store.study) for name, file in pool.files.items()}
-        names = pool.committee
-        if not names:
-            places = choose(list(voters.values()), [len(file) for file in pool.files.values()])
-            names = [list(voters)[place] for place in places]
-        self.version, self.width = pool.version, Committee([voters[name] for name in names]).width
-        request = ConfigRecord({"committee": [pool.files[name] for name in names]})
-        return request, self._store.open_stack(pool.version, names)
+        self._version = self._store.version()
+        files = list(map(self._store.file, stacks.open_stack(self._store, self._version)))
+        return ConfigRecord({"committee": files}), stacks.summed(self._store, self._version)
 
     def _admit(self, site: int, files: list[bytes], cost: Cost) -> None:
-        self._store.admit_sums(self.version, self.width, site, files[0], cost)
+        stacks.admit_sums(self._store, self._version, site, files[0], cost)
 
     def _close(self) -> None:
-        self._store.fit_stack(self.version, self.width)
+        stacks.fit(self._store, self._version)
+
+
+class Evaluating(Exchange):
+    message_type = "query.counts"
+
+    def __init__(self, store: Store, sites: Mapping[int, int], cost_of: Callable[[int], Cost], version: int) -> None:
+        super().__init__(store, sites, cost_of)
+        self._snapshot = store.snapshot(version)
+        self.rule = self._snapshot.rule
+
+    def _open(self) -> tuple[ConfigRecord, set[int]]:
+        store, version = self._store, self._snapshot.version
+        detail = f"all {len(self._snapshot.files)} members, sent to the sites"
+        store.log("evaluate", detail, version, copied=store.sites(version))
+        request = examining.request(self._snapshot, scores.arrivals(store, version), store.study)
+        return request, set(scores.sources(store, version, self.rule))
+
+    def _admit(self, site: int, files: list[bytes], cost: Cost) -> None:
+        scores.admit_counts(self._store, self._snapshot.version, self.rule, len(self._sites), site, files[0], cost)

@@ -9,7 +9,7 @@ from fedfrag.data.images import Images
 from fedfrag.learners import profiles, stem
 from fedfrag.learners.cnn_layout import NORM_EPSILON, NORM_GROUPS, Layout, layout_of
 from fedfrag.learners.graph import Graph
-from fedfrag.learners.learner import Job, Lesson
+from fedfrag.learners.learner import Job, Lesson, Outputs
 from fedfrag.member import Arrays, Window
 from fedfrag.study import Study
 
@@ -86,28 +86,18 @@ class Cnn:
             if not (np.diff([-1, *arrays[name], len(study.classes)]) > 0).all():
                 raise ValueError(f"{name} must list classes of the study, in order")
 
-    def graph(self, arrays: Arrays, study: Study, window: Window) -> Graph:
-        graph = Graph((study.channels, window.height, window.width))
-        maps = stem.add_stem(graph, study.channels, window.height, window.width)
+    def add_to(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
+        maps = stem.add_stem(graph, study.channels, window)
         has_net = "head" in arrays
         summary = profiles.add_summary(graph, maps, window) if "profiled" in arrays or not has_net else ""
-        if has_net:
-            hidden = _add_blocks(graph, maps, layout_of(study, window), arrays)
-            features = graph.add("Identity", hidden, output="hidden")
-            rows, offsets = arrays["head"], arrays["offset"]
-        else:
-            features, rows, offsets = (
-                summary,
-                np.zeros((1, profiles.summary_size(study, window))),
-                np.zeros(1),
-            )
+        hidden = _add_blocks(graph, maps, layout_of(study, window), arrays) if has_net else ""
+        rows = arrays["head"] if has_net else np.zeros((1, profiles.summary_size(study, window)))
         head = np.zeros((len(study.classes), rows.shape[1]), np.float32)
         offset = np.full(len(study.classes), _UNSEEN_LOGIT, np.float32)
-        head[arrays["classes"]], offset[arrays["classes"]] = rows, offsets
-        graph.add("LogSoftmax", graph.add("Gemm", features, head, offset, transB=1), output="logits")
-        if "profiled" in arrays:
-            profiles.add_projections(graph, summary, arrays)
-        return graph
+        head[arrays["classes"]], offset[arrays["classes"]] = rows, arrays.get("offset", 0)
+        scores = graph.add("Gemm", hidden or summary, head, offset, transB=1)
+        projections = profiles.add_projections(graph, summary, arrays) if "profiled" in arrays else ""
+        return Outputs(scores, hidden, rows.shape[1] * has_net, projections)
 
 
 def _add_blocks(graph: Graph, maps: str, layout: Layout, arrays: Arrays) -> str:

@@ -1,63 +1,89 @@
 """ONNX graphs, built where they run."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fedfrag.data.images import Pixels
+from fedfrag.member import Window
+from fedfrag.study import Study
 
-CROPS = "crops"
-_PIXELS_A_RUN = 2**14  # more at a time would spill the feature maps out of the processor's cache
+IMAGES = "images"
+_PIXELS_A_RUN = 2**15  # more at a time would spill the feature maps out of the processor's cache
+
+Value = str | NDArray[Any]  # a node's output, or a constant
 
 
 class Graph:
-    """A graph under construction, whose one input is `CROPS`."""
+    """A graph under construction, whose one input is `IMAGES`. What is added twice is computed once."""
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        self._input = helper.make_tensor_value_info(CROPS, TensorProto.UINT8, ["images", *shape])
+    def __init__(self, study: Study) -> None:
+        self._input = helper.make_tensor_value_info(IMAGES, TensorProto.UINT8, ["n", study.channels, *study.image_size])
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
-        self.outputs: list[str] = []
+        self._names: dict[object, str] = {}
 
-    def add(self, operator: str, *inputs: str | NDArray[Any], output: str = "", **attributes: Any) -> str:
-        """Add a node and give its value's name. Naming an `output` makes it one of the graph's."""
+    def add(self, operator: str, *inputs: Value, place: int = 0, **attributes: Any) -> str:
+        """Add a node, and give the name of its output at `place`, which must be its last."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        name = output or f"value{len(self._nodes)}"
-        self._nodes.append(helper.make_node(operator, names, [name], **attributes))
-        self.outputs += [output] if output else []
-        return name
+        key = operator, *names, repr(attributes)
+        if key not in self._names:
+            outputs = [f"value{len(self._nodes)}-{number}" for number in range(place + 1)]
+            self._nodes.append(helper.make_node(operator, names, outputs, **attributes))
+            self._names[key] = outputs[place]
+        return self._names[key]
+
+    def crop(self, window: Window) -> str:
+        """The window's pixels, as floats from 0 to 255."""
+        corner = np.array(window[:2], np.int64)
+        pixels = self.add("Cast", IMAGES, to=TensorProto.FLOAT)
+        return self.add("Slice", pixels, corner, corner + window[2:], np.array([2, 3], np.int64))
 
     def _constant(self, value: NDArray[Any]) -> str:
-        self._constants.append(numpy_helper.from_array(value, f"constant{len(self._constants)}"))
-        return self._constants[-1].name
+        key = value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+        if key not in self._names:
+            self._names[key] = f"constant{len(self._constants)}"
+            self._constants.append(numpy_helper.from_array(value, self._names[key]))
+        return self._names[key]
 
-    def serialized(self) -> bytes:
-        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in self.outputs]
-        graph = helper.make_graph(self._nodes, "member", [self._input], outputs, self._constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-        serialized: bytes = model.SerializeToString()
-        return serialized
+    def model(self, outputs: Mapping[str, str], shapes: Mapping[str, Sequence[int | str]] | None = None) -> ModelProto:
+        """The nodes that lead to these values, which are floats, by the names that they get as outputs."""
+        needed, nodes = set(outputs.values()), []
+        for node in reversed(self._nodes):
+            if node.output[-1] in needed:
+                needed.update(node.input)
+                nodes.append(node)
+        graph = helper.make_graph(
+            [*nodes[::-1], *(helper.make_node("Identity", [value], [name]) for name, value in outputs.items())],
+            "fedfrag",
+            [self._input],
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, (shapes or {}).get(name)) for name in outputs],
+            [constant for constant in self._constants if constant.name in needed],
+        )
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
 class Runner:
-    """A graph that is ready to run, on one thread: callers spread whole members over the cores."""
+    """A model that is ready to run, on one thread: callers spread whole runs over the cores."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, model: ModelProto) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        options.enable_cpu_mem_arena = False  # or every member of a pool would keep its own megabytes
+        options.enable_cpu_mem_arena = False  # or every part of a large pool would keep its own megabytes
         options.log_severity_level = 3
-        self._outputs = graph.outputs
-        self._session = onnxruntime.InferenceSession(graph.serialized(), options, ["CPUExecutionProvider"])
+        self._outputs = [output.name for output in model.graph.output]
+        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    def __call__(self, crops: Pixels) -> dict[str, NDArray[np.float32]]:
-        size = max(1, _PIXELS_A_RUN // (crops.shape[2] * crops.shape[3]))
-        runs: Sequence[Any] = [
-            self._session.run(self._outputs, {CROPS: np.ascontiguousarray(crops[start : start + size])})
-            for start in range(0, len(crops), size)
+    def __call__(self, pixels: Pixels) -> dict[str, NDArray[np.float32]]:
+        size = max(1, _PIXELS_A_RUN // (pixels.shape[2] * pixels.shape[3]))
+        runs = [
+            self._session.run(self._outputs, {IMAGES: np.ascontiguousarray(pixels[start : start + size])})
+            for start in range(0, len(pixels), size)
         ]
-        return {name: np.concatenate([run[i] for run in runs]) for i, name in enumerate(self._outputs)}
+        joined = runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True))
+        return dict(zip(self._outputs, joined, strict=True))

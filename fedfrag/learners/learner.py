@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError, suggestion
@@ -37,6 +37,15 @@ class Lesson:
     proximal: float = 0  # FedProx's pull towards the starting weights
 
 
+class Outputs(NamedTuple):
+    """A member's values in a graph. All are (images, any), and one that it lacks has no name."""
+
+    scores: str  # logits for all of the study's classes
+    hidden: str = ""  # what its last layer reads
+    units: int = 0  # of `hidden`
+    projections: str = ""  # onto its profiles
+
+
 class Learner(Protocol):
     """Only `fit` and `train` may load torch: a server checks and serves members without it."""
 
@@ -48,8 +57,8 @@ class Learner(Protocol):
     def check(self, arrays: Arrays, study: Study, window: Window) -> None:
         """Raise ValueError unless `arrays` have the names, shapes and types of such a member."""
 
-    def graph(self, arrays: Arrays, study: Study, window: Window) -> Graph:
-        """From uint8 `crops` to `logits` and, where it has them, `projections` and `hidden` (see `Opinion`)."""
+    def add_to(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
+        """Add the nodes of a member, which start from `graph.crop(window)`."""
 
     # FedAvg trains one state over many rounds, through the three steps that `fit` takes once.
 

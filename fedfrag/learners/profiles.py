@@ -24,10 +24,9 @@ def fit(images: Images, study: Study, window: Window) -> Arrays:
     classes = np.flatnonzero(counts >= FEWEST_IMAGES)
     if not len(classes):
         return {}
-    graph = Graph((study.channels, window.height, window.width))
-    maps = stem.add_stem(graph, study.channels, window.height, window.width)
-    graph.add("Identity", add_summary(graph, maps, window), output="summary")
-    summaries = Runner(graph)(window.crop(images.pixels))["summary"]
+    graph = Graph(study)
+    summary = add_summary(graph, stem.add_stem(graph, study.channels, window), window)
+    summaries = Runner(graph.model({"summary": summary}))(images.pixels)["summary"]
     directions = np.zeros((len(classes), RANK, summaries.shape[1]), np.float32)
     for own, label in zip(directions, classes, strict=True):
         rows = summaries[images.labels == label].astype(np.float64)
@@ -62,11 +61,10 @@ def add_summary(graph: Graph, maps: str, window: Window) -> str:
     return graph.add("LpNormalization", graph.add("Flatten", pooled), axis=1)
 
 
-def add_projections(graph: Graph, summary: str, arrays: Arrays) -> None:
-    """Output each summary's coordinates in each profile: (images, profiles, RANK)."""
+def add_projections(graph: Graph, summary: str, arrays: Arrays) -> str:
+    """Each summary's coordinates in each profile: (images, profiles × RANK)."""
     centres = arrays["centres"][:, None]
     spans = np.concatenate([centres, arrays["spreads"].reshape(len(centres), RANK - 1, -1)], axis=1)
     # Rounding bent the directions; make them orthonormal again, and leave the unused ones at zero.
     bases = np.linalg.qr(spans.transpose(0, 2, 1)).Q * np.expand_dims(spans.any(axis=2), 1)
-    flat = graph.add("MatMul", summary, np.concatenate(bases, axis=1).astype(np.float32))
-    graph.add("Reshape", flat, np.array([-1, len(centres), RANK], np.int64), output="projections")
+    return graph.add("MatMul", summary, np.concatenate(bases, axis=1).astype(np.float32))

@@ -4,15 +4,18 @@ A site has too few images to learn these well. Fixed, they cost no bytes and no 
 and every member describes an image in the same terms.
 """
 
-import numpy as np
-from onnx import TensorProto
+from functools import cache
 
-from fedfrag.learners.graph import CROPS, Graph
+import numpy as np
+
+from fedfrag.learners.graph import Graph
+from fedfrag.member import Window
 from fedfrag.rounding import Floats
 
 FLOOR = 0.002  # under the square root, which would otherwise amplify noise without bound
 
 
+@cache
 def filters(channels: int) -> tuple[Floats, Floats]:
     """Weights (filters, channels, 3, 3) for pixels of 0-255, and biases. Each comes in both signs."""
     y, x = np.mgrid[-1:2, -1:2]
@@ -43,10 +46,9 @@ def map_side(side: int) -> int:
     return 2 * -(-side // 4)
 
 
-def add_stem(graph: Graph, channels: int, height: int, width: int) -> str:
+def add_stem(graph: Graph, channels: int, window: Window) -> str:
     """Filter, rectify, average over 2×2, and take the root, which brings out faint texture."""
-    pixels = graph.add("Cast", CROPS, to=TensorProto.FLOAT)
-    pads = [1, 1, 1 + 2 * map_side(height) - height, 1 + 2 * map_side(width) - width]
-    responses = graph.add("Relu", graph.add("Conv", pixels, *filters(channels), pads=pads))
+    pads = [1, 1, *(1 + 2 * map_side(side) - side for side in window[2:])]
+    responses = graph.add("Relu", graph.add("Conv", graph.crop(window), *filters(channels), pads=pads))
     pooled = graph.add("AveragePool", responses, kernel_shape=[2, 2], strides=[2, 2])
     return graph.add("Sqrt", graph.add("Add", pooled, np.array(FLOOR, np.float32)))

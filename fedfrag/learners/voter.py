@@ -1,32 +1,15 @@
 """A member that is ready to answer."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from fedfrag.data.images import Indexes, Pixels
 from fedfrag.errors import FedfragError
-from fedfrag.learners.graph import Runner
-from fedfrag.learners.learner import learner_named
+from fedfrag.learners.graph import Graph, Runner
+from fedfrag.learners.learner import Outputs, learner_named
 from fedfrag.member import Arrays, Member
-from fedfrag.rounding import Floats
 from fedfrag.study import Study
-
-LARGEST_OUTPUT = 1000
-
-
-@dataclass(frozen=True)
-class Opinion:
-    logits: Floats  # (images, classes): log-probabilities under the member's own label mix
-    projections: Floats  # (images, profiled classes, rank)
-    hidden: Floats  # (images, units): what the last layer reads
-
-    @property
-    def closeness(self) -> Floats:
-        """For each profiled class, minus the log of the share of the image that its profile misses."""
-        closeness: Floats = -np.log((1 - (self.projections**2).sum(axis=2)).clip(1e-5))
-        return closeness
 
 
 class Voter:
@@ -35,24 +18,13 @@ class Voter:
         self.class_counts = np.array(member.manifest.counts(len(study.classes)))
         self.profiled: Indexes = member.arrays.get("profiled", np.zeros(0)).astype(np.intp)
 
-    @cached_property
-    def _runner(self) -> Runner:
+    def add_to(self, graph: Graph) -> Outputs:
         manifest = self.member.manifest
-        return Runner(learner_named(manifest.learner).graph(self.member.arrays, self.study, manifest.window))
-
-    def __call__(self, pixels: Pixels) -> Opinion:
-        outputs = self._runner(self.member.manifest.window.crop(pixels))
-        for array in outputs.values():  # a member that passed its trial may still overflow on some image
-            np.fmin(np.fmax(array, -LARGEST_OUTPUT, out=array), LARGEST_OUTPUT, out=array)
-        nothing = np.zeros((len(pixels), 0), np.float32)
-        return Opinion(
-            outputs["logits"], outputs.get("projections", nothing[..., None]), outputs.get("hidden", nothing)
-        )
+        return learner_named(manifest.learner).add_to(graph, self.member.arrays, self.study, manifest.window)
 
     @cached_property
-    def blank(self) -> Opinion:
-        """Its opinion of a black image, which shows the shapes of all others."""
-        return self(np.zeros((1, self.study.channels, *self.study.image_size), np.uint8))
+    def units(self) -> int:
+        return self.add_to(Graph(self.study)).units
 
     def check(self) -> None:
         """Refuse a member that does not fit the study, or that would poison the vote."""
@@ -82,8 +54,12 @@ class Voter:
         if not self.class_counts[self.profiled].all():
             raise ValueError("it profiles a class of which it counts no images")
         trial = np.random.default_rng(0).integers(256, size=(2, study.channels, *study.image_size), dtype=np.uint8)
-        if not (_are_finite(arrays) and _are_finite(self._runner(manifest.window.crop(trial)))):
+        if not (_are_finite(arrays) and _are_finite(self._outputs(trial))):
             raise ValueError("its weights or answers are not all finite")
+
+    def _outputs(self, pixels: Pixels) -> Arrays:
+        outputs = self.add_to(graph := Graph(self.study))._asdict()
+        return Runner(graph.model({name: own for name, own in outputs.items() if own and isinstance(own, str)}))(pixels)
 
 
 def _are_finite(arrays: Arrays) -> bool:

@@ -37,3 +37,12 @@ def doubts(claims: Mapping[int, Sequence[int] | NDArray[np.intp]], trusted: Coll
         for site, counts in believed(claims, trusted).items()
         if 2 * counts.sum() < sum(claims[site])
     )
+
+
+def shares(images: Mapping[int, int], trusted: Collection[int]) -> dict[int, float]:
+    """How much each site's scores count, by the same bound on the images that it claims to have scored.
+
+    The coordinator's own, under a negative number, count in full.
+    """
+    bounded = believed({site: [count] for site, count in images.items() if site >= 0 and count}, trusted)
+    return {site: float(bounded[site][0] / count) if site in bounded else 1 for site, count in images.items()}

@@ -21,10 +21,14 @@ OneImage = str | Path | Image
 @dataclass(frozen=True)
 class Prediction:
     path: str | None  # None for an image that came from memory
-    label: str
+    label: str | None  # None where the pool abstains
     probabilities: dict[str, float]
     agreement: float
     rule: str
+    version: int  # of the pool
+    calibrated: bool
+    abstained: str | None  # why
+    asked: int  # members
 
 
 def read_images(images: OneImage | Iterable[OneImage | NDArray[Any]], study: Study) -> tuple[Pixels, list[str | None]]:

@@ -1,113 +1,96 @@
 """A study folder as users meet it: predict, evaluate, list the members."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from fedfrag.data.reading import read_dataset
 from fedfrag.errors import FedfragError
-from fedfrag.member import manifest_of
+from fedfrag.pool import answers, inventory, scores
+from fedfrag.pool.database import VALIDATION
 from fedfrag.pool.inputs import OneImage, Prediction, read_images
 from fedfrag.pool.metrics import Evaluation, evaluation
-from fedfrag.pool.origin import Origin
+from fedfrag.pool.origin import Origin, unseen_images
 from fedfrag.pool.rules import Rule
 from fedfrag.pool.store import Store
-from fedfrag.pool.vote import Vote, resolve
-
-
-@dataclass(frozen=True)
-class MemberInfo:
-    id: str
-    site: int
-    slot: int
-    learner: str
-    window: dict[str, int]
-    samples: int | None
-    accuracy: float | None  # on the images that its site held out
-    bytes: int
+from fedfrag.pool.vote import Vote
 
 
 class Pool:
-    """The members of a study folder, as they stood when it was loaded."""
+    """One version of a study folder's pool, as it stood when it was loaded."""
 
-    def __init__(self, folder: Path) -> None:
-        store = Store(folder)
-        self.folder, self.study, self._snapshot = folder, store.study, store.snapshot()
-        self._origin, self._sites = Origin(folder), len(store.costs("member"))
+    def __init__(self, folder: Path, version: int | None = None) -> None:
+        self._store = store = Store(folder)
+        with store.reading():
+            self.version = store.answering(version)
+            self.folder, self.study, self._snapshot = folder, store.study, store.snapshot(self.version)
 
     @cached_property
-    def _vote(self) -> Vote:
-        if self._sites < self._origin.sites:
-            raise FedfragError(
-                f"{self.folder} has members from only {self._sites} of {self._origin.sites} sites. "
-                "Run its simulation again to finish it."
-            )
+    def vote(self) -> Vote:
+        check_finished(self._store)
         return Vote(self._snapshot, self.study)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What a reader of its answers should know, such as why they are not the stacked vote's."""
-        return self._vote.notes
+        """What a reader of its answers should know, such as that they are uncalibrated."""
+        return answers.notes(self.vote)
 
-    def members(self) -> list[MemberInfo]:
-        found = []
-        for name, file in self._snapshot.files.items():
-            m = manifest_of(file)
-            samples = sum(m.class_counts) if m.class_counts else None
-            found.append(
-                MemberInfo(name, m.site, m.slot, m.learner, m.window._asdict(), samples, m.accuracy, len(file))
-            )
-        return found
+    def members(self) -> list[inventory.MemberInfo]:
+        return inventory.members(self._store, self.version)
 
     def predict(
-        self, images: OneImage | Iterable[OneImage | NDArray[Any]], rule: str | Rule | None = None
+        self,
+        images: OneImage | Iterable[OneImage | NDArray[Any]],
+        rule: str | Rule | None = None,
+        *,
+        threshold: float | None = None,
+        early: bool = False,
     ) -> list[Prediction]:
         """Answer for image files, folders of them, Pillow images, or arrays (images, height, width, any channels).
 
-        The rule defaults to the stacked vote where the pool has one, and otherwise to `pairwise`.
+        The rule defaults to the stacked vote where the pool has one, and otherwise to `pairwise`. Below `threshold`,
+        which defaults to the study's, it abstains. With `early` it asks only as many members as each image needs.
         """
-        chosen = resolve(rule or self._vote.default_rule)
-        pixels, paths = read_images(images, self.study)
-        tally = self._vote(pixels, chosen)
-        [(name, rows)], classes = tally.probabilities.items(), self.study.classes
-        return [
-            Prediction(path, classes[top], dict(zip(classes, row, strict=True)), agreement, name)
-            for path, top, row, agreement in zip(
-                paths, rows.argmax(axis=1), rows.tolist(), tally.agreement.tolist(), strict=True
-            )
-        ]
+        return answers.predictions(self.vote, *read_images(images, self.study), rule, threshold, early)
 
-    def evaluate(self, dataset: str | Path, rule: str | Rule | None = None) -> Evaluation:
+    def evaluate(
+        self,
+        dataset: str | Path,
+        rule: str | Rule | None = None,
+        *,
+        threshold: float | None = None,
+        early: bool = False,
+    ) -> Evaluation:
         """Score the pool on a data set's test part, or on all of a set that has none."""
-        chosen = resolve(rule or self._vote.default_rule)
-        found = read_dataset(dataset, self.study)
-        rows, note = np.flatnonzero(found.is_test), f"Scored on the test part of {found.name}."
-        if not len(rows):
-            known = self._origin.knows(found.images)
-            rows, note = np.flatnonzero(~known), f"{found.name} has no test part, so all its images are scored."
-            if not self._origin.sites:
-                note += " Any that a site trained on flatter the figures, and the pool can't know them."
-            elif known.all():
-                rows = np.flatnonzero(known)
-                note = f"The pool was trained on all of {found.name}, so these figures flatter it."
-            elif known.any():
-                note = f"The pool was trained on {known.sum():,} images of {found.name}. Only the others are scored."
-        images = found.images[rows]
-        [(name, probabilities)] = self._vote(images.pixels, chosen).probabilities.items()
-        scores = evaluation(probabilities, images.labels, self.study.classes, name)
-        return replace(scores, notes=(*found.notes, *self.notes, note))
+        least = self.study.threshold_or(threshold)
+        unseen = unseen_images(self._store, dataset)
+        found = answers.answer(self.vote, unseen.images.pixels, rule, early)
+        notes = [*unseen.notes, *answers.notes(self.vote, found.rule)]
+        if scores.sources(self._store, self.version, found.rule).get(VALIDATION) == unseen.fingerprint:
+            notes.append("The calibration was fitted on these images, which flatters it.")
+        if early:
+            notes.append(
+                f"Stopping early, it asked {found.asked.mean():.1f} of {len(self.vote.voters)} members an image."
+            )
+        scored = evaluation(found.probabilities, unseen.images.labels, self.study.classes, found.rule, least)
+        return replace(scored, version=self.version, calibrated=bool(found.calibrated.all()), notes=tuple(notes))
 
 
-def load(study: str | Path) -> Pool:
-    """Open a study folder.
+def check_finished(store: Store) -> None:
+    if (done := len(store.costs("member"))) < (sites := Origin(store.folder).sites):
+        raise FedfragError(
+            f"{store.folder} has members from only {done} of {sites} sites. Run its simulation again to finish it."
+        )
+
+
+def load(study: str | Path, version: int | None = None) -> Pool:
+    """Open a study folder at `version`, which defaults to the pinned one or else the latest.
 
     >>> pool = fedfrag.load("my-study")
-    >>> pool.predict(["a.png", "more-images"])
+    >>> pool.predict(["a.png", "more-images"], threshold=0.9)
     >>> pool.evaluate("sample", rule=lambda logits: logits.mean(axis=0)).accuracy
     """
-    return Pool(Path(study).expanduser())
+    return Pool(Path(study).expanduser(), version)

@@ -8,25 +8,18 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedfrag.errors import FedfragError, failure, suggestion
 from fedfrag.plugins import load_object
+from fedfrag.pool.duels import Array, Duels, verdict
+from fedfrag.pool.tracing import example_of
 
-Array = NDArray[Any]
 Rule = Callable[..., Array]
 
 DEFAULT = "pairwise"
 STACKED = "stacked"
-
-_FEW_IMAGES_BONUS = 6  # a net knows its few images of a class by heart, and still misses new ones
-_SOFTENING = 2  # or one member's confident mistake would veto a class
-_RIVALS = 20
-_PROFILE_SAY = 0.1  # less than that of a member with one image of each class
-_PROFILE_SHARPNESS = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,9 @@ class Votes:
     believed_counts: Array  # (members, classes): the same, cut down where one site's would rule the rest
     accuracies: Array  # (members,): on the site's held-out images; NaN where it had too few
     closeness: Array  # (images, classes): to the class's profiles; NaN where it has none
+
+
+_OFFERED = [field.name for field in fields(Votes)][1:]
 
 
 def soft(logits: Array) -> Array:
@@ -67,27 +63,8 @@ def pairwise(logits: Array, class_counts: Array, believed_counts: Array, closene
     A pair that no member has seen goes by the profiles, or is a draw. With many classes, each meets
     only the image's 20 likeliest.
     """
-    # Images go last, where numpy's loops are long: (classes, rivals, images).
-    claimed, counts = class_counts.astype(np.float32), believed_counts.astype(np.float32)
-    corrections = _FEW_IMAGES_BONUS / np.sqrt(claimed + 4) - np.log1p(claimed)
-    beliefs = softmax((logits + corrections[:, None]) / _SOFTENING)
-    beliefs = beliefs.transpose(0, 2, 1) + np.float32(1e-30)
-    rivals = np.arange(counts.shape[1])[:, None]
-    if len(rivals) > _RIVALS:
-        rivals = np.argsort(-(counts[..., None] ** 0.5 * beliefs).sum(axis=0), axis=0)[:_RIVALS]
-
-    near = closeness.T.astype(np.float32)
-    lead = np.nan_to_num(near[:, None] - np.take_along_axis(near, rivals, axis=0))
-    wins = _PROFILE_SAY / (1 + np.exp(-_PROFILE_SHARPNESS * lead))
-    says = np.float32(_PROFILE_SAY)
-    for belief, count in zip(beliefs, counts, strict=True):
-        belief = np.ascontiguousarray(belief)
-        own, other = count[:, None, None], count[rivals]
-        say = own * other / np.maximum(own + other, 1)  # grows as the variance of its judgement shrinks
-        wins += say * (belief[:, None] / (belief[:, None] + np.take_along_axis(belief, rivals, axis=0)))
-        says = says + say
-    scores = _SOFTENING * np.log(wins / says).sum(axis=1).T
-    return softmax(np.where(class_counts.any(axis=0), scores, -np.inf))
+    duels = Duels(logits, class_counts, believed_counts)
+    return verdict(duels.with_profiles(duels.of(range(len(logits))), closeness), class_counts.sum(axis=0) > 0)
 
 
 RULES: dict[str, Rule] = {
@@ -120,48 +97,52 @@ def rule_named(name: str) -> Rule:
 
 def apply(rule: Rule, votes: Votes, name: str) -> Array:
     """The rule's scores as probabilities. Scores that go below zero are read as logits."""
-    offered = [field.name for field in fields(Votes)][1:]
     try:
         asked = list(inspect.signature(rule).parameters)[1:]
-        scores = np.asarray(rule(votes.logits, **{key: getattr(votes, key) for key in asked if key in offered}), float)
+        found = rule(votes.logits, **{key: getattr(votes, key) for key in asked if key in _OFFERED})
+        scores: Array = np.multiply(found, 1, dtype=float)
     except Exception as error:
         raise FedfragError(
             f"The rule {name} failed ({failure(error)}). It takes logits (members, images, "
-            f"classes) and, by name, any of: {', '.join(offered)}."
+            f"classes) and, by name, any of: {', '.join(_OFFERED)}."
         ) from error
     if scores.shape != votes.logits.shape[1:]:
         raise FedfragError(
             f"The rule {name} gave shape {scores.shape}. Return (images, classes), here {votes.logits.shape[1:]}."
         )
-    if not np.isfinite(scores.max(axis=1)).all():
+    highest = scores.max(axis=1, keepdims=True)
+    if not np.isfinite(example_of(highest)).all():
         raise FedfragError(f"The rule {name} gave NaN or infinity. Return finite scores.")
-    are_logits = (scores.min(axis=1) < 0) | ~scores.any(axis=1)
-    scores = np.where(are_logits[:, None], softmax(scores), scores)
+    are_logits = (scores.min(axis=1, keepdims=True) < 0) | (highest == 0)
+    scores = np.where(are_logits, np.exp(scores - highest), scores)
     return scores / scores.sum(axis=1, keepdims=True)
 
 
-def balanced(logits: Array, class_counts: Array) -> Array:
-    """Members' probabilities with their own label mix taken out."""
-    return softmax(logits - np.log1p(class_counts, dtype=np.float32)[..., None, :])
+def choices(logits: Array, class_counts: Array) -> Array:
+    """Members' own answers, with their label mix taken out."""
+    return (logits - np.log1p(class_counts, dtype=np.float32)[..., None, :]).argmax(axis=-1)
+
+
+def able(class_counts: Array) -> Array:
+    """(members, classes): whether a member can judge a class, having seen it and another."""
+    seen = class_counts > 0
+    return seen & (seen.sum(axis=1, keepdims=True) > 1)
 
 
 def agreement(votes: Votes, answers: Array) -> Array:
-    """Among the members that have seen the answer's class and another, the share that side with it."""
-    seen = votes.class_counts > 0
-    able = (seen & (seen.sum(axis=1, keepdims=True) > 1))[:, answers]
-    siding = balanced(votes.logits, votes.class_counts).argmax(axis=2) == answers
-    return (able & siding).sum(axis=0) / np.maximum(able.sum(axis=0), 1)
+    """Among the members that are `able` to judge the answer's class, the share that side with it."""
+    judging = np.take_along_axis(able(votes.class_counts), answers[None], axis=1)
+    return share_siding(judging, choices(votes.logits, votes.class_counts), answers)
+
+
+def share_siding(judging: Array, chosen: Array, answers: Array) -> Array:
+    return (judging & (chosen == answers)).sum(axis=0) / np.maximum(judging.sum(axis=0), 1)
 
 
 def met_pairs(class_counts: Array) -> Array:
     """(classes, classes): whether some member has seen both."""
     seen = (class_counts > 0).astype(np.float32)
     return seen.T @ seen > 0
-
-
-def softmax(scores: Array) -> Array:
-    raised = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return raised / raised.sum(axis=-1, keepdims=True)
 
 
 def _most_confident(logits: Array, winners: int | None) -> Array:

@@ -12,9 +12,9 @@ import safetensors.numpy
 
 from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError
-from fedfrag.learners.voter import LARGEST_OUTPUT
-from fedfrag.pool.committee import MAX_MEMBERS, Committee
-from fedfrag.pool.rules import Array, softmax
+from fedfrag.learners.panel import LARGEST_OUTPUT, Panel
+from fedfrag.pool.committee import MAX_MEMBERS, Committee, Seating
+from fedfrag.pool.duels import Array, softmax
 from fedfrag.study import FEWEST_IMAGES
 
 _RIDGE = 0.5  # times the width over the images, on features of unit variance
@@ -59,15 +59,18 @@ class Sums:
         return cls(classes, counts, means, around.T @ around)
 
     @classmethod
-    def at_site(cls, committee: Committee, images: Images) -> Self:
+    def at_site(cls, committee: Committee, panel: Panel, images: Images) -> Self:
         images = summed_part(images, len(committee.voters[0].study.classes))
         if not len(images):
             return cls.of(np.zeros((0, committee.width)), images.labels)
-        return cls.of(committee.features(voter(images.pixels) for voter in committee.voters), images.labels)
+        return cls.of(np.concatenate(list(map(committee.features, panel.batches(images.pixels)))), images.labels)
 
     def weighted(self, share: float, emphasis: float = 1) -> Self:
         """As if the site had only this share of its images, with its scatter counted `emphasis` times."""
         return replace(self, counts=share * self.counts, scatter=share * emphasis * self.scatter)
+
+    def narrowed(self, columns: Array) -> Self:
+        return replace(self, means=self.means[:, columns], scatter=self.scatter[np.ix_(columns, columns)])
 
     def to_bytes(self) -> bytes:
         """The scatter goes as its diagonal and one triangle of 16-bit correlations."""
@@ -78,7 +81,7 @@ class Sums:
             {
                 "classes": self.classes.astype(np.uint16),
                 "counts": self.counts.astype(np.uint32),
-                "means": self.means.astype(np.float32),
+                "means": self.means.astype(np.float32, order="C"),  # safetensors writes memory as it lies
                 "spread": spread.astype(np.float32),
                 "correlations": np.rint(triangle * 32767).astype(np.int16),
             }
@@ -143,7 +146,7 @@ class Stacker:
             return default
         own = softmax(np.where(fitted, features @ self.weights + self.offsets, -np.inf) / _TEMPERATURE)
         # Only as far as the default rule gives weight to classes outside the sums does the stacker give way.
-        own = np.where(fitted, own * default[:, fitted].sum(axis=1, keepdims=True), default)
+        own = np.where(fitted, own * (default * fitted).sum(axis=1, keepdims=True), default)
         trust = 1 / (1 + (_IMAGES_A_COLUMN * len(self.weights) / self.counts.sum()) ** 2)
         blend: Array = trust * own + (1 - trust) * default
         return blend
@@ -154,3 +157,12 @@ class Stacker:
     @classmethod
     def from_bytes(cls, file: bytes) -> Self:
         return cls(**safetensors.numpy.load(file))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A stacked vote that is in use."""
+
+    committee: list[str]  # the members' ids
+    seating: Seating | None  # None for the usual one
+    stacker: Stacker

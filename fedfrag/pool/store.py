@@ -1,45 +1,27 @@
-"""A study folder's pool, in SQLite."""
+"""A study folder's pool: its members, and its versions."""
 
 import json
-import sqlite3
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from fedfrag.errors import FedfragError, StorageError
+from fedfrag.errors import FedfragError, NotFound
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, manifest_of, member_id
-from fedfrag.pool import claims
-from fedfrag.pool.stacking import Stacker, Sums, emphasis
+from fedfrag.pool import rules
+from fedfrag.pool.calibration import Calibrations, bins_from_bytes
+from fedfrag.pool.database import Database
+from fedfrag.pool.stacking import Stack, Stacker
 from fedfrag.study import Study
 
-FORMAT = 1
 STUDY_FILE = "study.toml"
 POOL_FILE = "pool.sqlite"
 
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS members (
-    id TEXT PRIMARY KEY, site INTEGER NOT NULL, slot INTEGER NOT NULL, file BLOB NOT NULL);
-CREATE INDEX IF NOT EXISTS members_by_site ON members (site, slot);
-CREATE TABLE IF NOT EXISTS versions (
-    number INTEGER PRIMARY KEY, made TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP, change TEXT NOT NULL);
--- Version v is the list of members with since <= v < until.
-CREATE TABLE IF NOT EXISTS terms (member TEXT NOT NULL REFERENCES members, since INTEGER NOT NULL, until INTEGER);
-CREATE INDEX IF NOT EXISTS terms_by_member ON terms (member);
-CREATE TABLE IF NOT EXISTS stacks (version INTEGER PRIMARY KEY, committee TEXT NOT NULL, stacker BLOB);
-CREATE TABLE IF NOT EXISTS sums (
-    version INTEGER NOT NULL REFERENCES stacks, site INTEGER NOT NULL, file BLOB NOT NULL,
-    PRIMARY KEY (version, site));
-CREATE TABLE IF NOT EXISTS costs (
-    exchange TEXT NOT NULL, site INTEGER NOT NULL, up INTEGER NOT NULL, down INTEGER NOT NULL,
-    cpu_seconds REAL NOT NULL);
-"""
+AT_VERSION = "FROM members JOIN terms ON member = id WHERE since <= :version AND coalesce(until > :version, TRUE)"
 _CURRENT = "FROM members JOIN terms ON member = id WHERE until IS NULL"
+# The rules that enough sites have scored at a version.
+SCORED = "SELECT rule FROM scores WHERE version = :version GROUP BY rule HAVING count(*) >= min(needed)"
 
 
 class Cost(NamedTuple):
@@ -54,20 +36,17 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One version of the pool."""
+    """One version of the pool. All that is derived belongs to one version, so a change leaves none of it stale."""
 
     version: int
     files: dict[str, bytes]  # by id, in order of site and slot, whatever the order of arrival
-    committee: list[str]  # empty unless a stack was asked for at this version
-    stacker: Stacker | None
-    ever_stacked: bool
+    stack: Stack | None = None
+    calibrations: dict[str, Calibrations] = field(default_factory=dict)  # by rule
+    notes: tuple[str, ...] = ()  # why it does not answer as one might expect
 
-    def notes(self) -> tuple[str, ...]:
-        """Why the default rule answers, where the stacked vote was asked for."""
-        if self.stacker or not self.ever_stacked:
-            return ()
-        cause = "Too few sums are in" if self.committee else "The pool has changed since sums were asked for"
-        return (f"{cause}, so the pairwise rule answers in place of the stacked vote.",)
+    @property
+    def rule(self) -> str:
+        return rules.STACKED if self.stack else rules.DEFAULT
 
 
 @dataclass(frozen=True)
@@ -76,49 +55,31 @@ class Entry:
 
     site: int
     files: dict[str, bytes]
-    voters: dict[str, Voter]
+    slots: dict[str, int]
 
 
-class Store:
+class Store(Database):
     def __init__(self, folder: Path, create: bool = False) -> None:
-        self._path, self._thread = folder / POOL_FILE, threading.local()
         if folder.is_file():
             raise FedfragError(f"{folder} is a file, and this needs a study folder. A kit is for `join` and `predict`.")
-        if not (folder / STUDY_FILE).is_file() or not (create or self._path.is_file()):
+        if not (folder / STUDY_FILE).is_file() or not (create or (folder / POOL_FILE).is_file()):
             raise FedfragError(
                 f"{folder} is not a study folder: it needs {STUDY_FILE} and {POOL_FILE}. "
                 "Name a folder that `fedfrag simulate` or `fedfrag init` made."
             )
-        self.study = Study.read(folder / STUDY_FILE)
-        with self._open() as db:
-            found = db.execute("PRAGMA user_version").fetchone()[0]
-            if create and not found:
-                db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;")
-            elif found != FORMAT:
-                way_out = "Upgrade fedfrag." if found else "Run the simulation again."
-                raise FedfragError(f"{self._path} has format {found}, and this fedfrag reads {FORMAT}. {way_out}")
+        self.folder, self.study = folder, Study.read(folder / STUDY_FILE)
+        super().__init__(folder / POOL_FILE, create)
 
-    @contextmanager
-    def _open(self, begin: str = "") -> Iterator[sqlite3.Connection]:
-        """A connection, whose transaction is on disk when the block ends. A block within another joins it."""
-        if outer := getattr(self._thread, "db", None):
-            yield outer
-            return
-        try:
-            with closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as db, db:
-                db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")
-                self._thread.db = db.execute(begin).connection
-                yield db
-        except sqlite3.DatabaseError as error:
-            raise StorageError(f"{self._path} can't be used ({error}). Check the disk, or restore it.") from error
-        finally:
-            self._thread.db = None
+    @property
+    def is_deployment(self) -> bool:
+        with self.reading() as db:
+            return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'deployment'").fetchone())
 
-    def reading(self) -> AbstractContextManager[sqlite3.Connection]:
-        return self._open("BEGIN")
-
-    def writing(self) -> AbstractContextManager[sqlite3.Connection]:
-        return self._open("BEGIN IMMEDIATE")
+    @property
+    def way_to_score(self) -> str:
+        """For messages."""
+        by_sites = "`fedfrag request STUDY evaluate`" if self.is_deployment else "the same `simulate` with --evaluate"
+        return f"run {by_sites}, or `fedfrag calibrate STUDY --dataset PATH`"
 
     def admit(self, site: int, files: Sequence[bytes], cost: Cost) -> None:
         """The pool's one door. All of a site's files enter or none does, and they replace its earlier members."""
@@ -126,120 +87,128 @@ class Store:
 
     def checked(self, site: int, files: Sequence[bytes]) -> Entry:
         """The slow half of `admit`, which needs no lock."""
-        entry, slots = Entry(site, {}, {}), set(range(self.study.members_per_site))
+        entry, counts = Entry(site, {}, {}), set()
         for file in files:
-            voter = Voter(Member.from_bytes(file), self.study)
-            voter.check()
-            if voter.member.manifest.site != site or voter.member.manifest.slot not in slots:
+            Voter(member := Member.from_bytes(file), self.study).check()
+            slot = member.manifest.slot
+            if member.manifest.site != site or slot >= self.study.members_per_site or slot in entry.slots.values():
                 raise FedfragError(f"Site {site} sent a member for a site or slot that is not its to fill.")
-            slots.remove(voter.member.manifest.slot)
             name = member_id(file)
-            entry.files[name], entry.voters[name] = file, voter
-        if len({voter.member.manifest.class_counts for voter in entry.voters.values()}) != 1:
+            entry.files[name], entry.slots[name] = file, slot
+            counts.add(member.manifest.class_counts)
+        if len(counts) != 1:
             raise FedfragError(f"The members from site {site} must all have the same class counts. Train them again.")
         return entry
 
     def enter(self, entry: Entry, cost: Cost) -> bool:
-        """Whether the pool changed: a repeated entry changes nothing."""
+        """Whether the pool changed. A repeated entry changes nothing, and a removed member stays out."""
         with self.writing() as db:
-            held = self.members_of(entry.site)
-            if held == entry.files.keys():
+            if entry.site in self.withdrawn():
+                raise FedfragError(f"Site {entry.site} was withdrawn, and stays out until it is invited again.")
+            held, wanted = self.members_of(entry.site), entry.files.keys() - self.removed(entry.site)
+            if wanted in (held, set()):
                 return False
-            version = db.execute("INSERT INTO versions (change) VALUES (?)", [f"admit site {entry.site}"]).lastrowid
-            for name in held - entry.files.keys():
-                db.execute("UPDATE terms SET until = ? WHERE member = ? AND until IS NULL", [version, name])
-            for name in sorted(entry.files.keys() - held):
-                row = [name, entry.site, entry.voters[name].member.manifest.slot, entry.files[name]]
-                db.execute("INSERT OR IGNORE INTO members VALUES (?, ?, ?, ?)", row)
-                db.execute("INSERT INTO terms VALUES (?, ?, NULL)", [name, version])
+            rows = [(name, entry.site, entry.slots[name], entry.files[name]) for name in sorted(wanted)]
+            db.executemany("INSERT OR IGNORE INTO members VALUES (?, ?, ?, ?)", rows)
+            self.change("admit", f"site {entry.site}", wanted - held, held - wanted)
             self.spend("member", entry.site, cost)
         return True
 
+    def change(self, action: str, detail: str, entering: Collection[str], leaving: Collection[str]) -> int:
+        """Make the next version, from members that are stored."""
+        with self.writing() as db:
+            db.execute("INSERT INTO versions (change) VALUES (?)", [f"{action} {detail}"])
+            version = self.version()
+            for name in leaving:
+                db.execute("UPDATE terms SET until = ? WHERE member = ? AND until IS NULL", [version, name])
+            db.executemany("INSERT INTO terms VALUES (?, ?, NULL)", [(name, version) for name in sorted(entering)])
+            self.log(action, detail)
+        return version
+
     def members_of(self, site: int) -> set[str]:
-        with self._open() as db:
+        with self.reading() as db:
             return {name for [name] in db.execute(f"SELECT id {_CURRENT} AND site = ?", [site])}
 
-    def class_counts(self, site: int | None = None) -> dict[int, tuple[int, ...]]:
-        """What each site claims, or only the one."""
-        query = f"SELECT site, file {_CURRENT}" + ("" if site is None else f" AND site = {site:d}")
-        with self._open() as db:
-            return {own: manifest_of(file).counts(len(self.study.classes)) for own, file in db.execute(query)}
+    def removed(self, site: int) -> set[str]:
+        """The site's members that the coordinator took out."""
+        query = "SELECT id FROM removals JOIN members ON member = id WHERE site = ?"
+        with self.reading() as db:
+            return {name for [name] in db.execute(query, [site])}
 
-    def version(self) -> int:
-        with self._open() as db:
-            number: int = db.execute("SELECT coalesce(max(number), 0) FROM versions").fetchone()[0]
+    def withdrawn(self) -> set[int]:
+        with self.reading() as db:
+            return {site for [site] in db.execute("SELECT site FROM withdrawals")}
+
+    def lineup(self, version: int | None = None) -> dict[str, int]:
+        """Each member's site, by id, in order of site and slot. Here and below, `version` defaults to the latest."""
+        with self.reading() as db:
+            return dict(db.execute(f"SELECT id, site {AT_VERSION} ORDER BY site, slot", self._at(version)))
+
+    def sites(self, version: int | None = None) -> set[int]:
+        return set(self.lineup(version).values())
+
+    def class_counts(self, version: int | None = None, site: int | None = None) -> dict[int, tuple[int, ...]]:
+        """What each site claims, or only the one."""
+        query = f"SELECT site, file {AT_VERSION}" + ("" if site is None else f" AND site = {site:d}")
+        with self.reading() as db:
+            rows = db.execute(query, self._at(version))
+            return {own: manifest_of(file).counts(len(self.study.classes)) for own, file in rows}
+
+    def file(self, name: str) -> bytes:
+        with self.reading() as db:
+            found: bytes = db.execute("SELECT file FROM members WHERE id = ?", [name]).fetchone()[0]
+        return found
+
+    def pinned(self) -> int | None:
+        with self.reading() as db:
+            number: int | None = db.execute("SELECT max(version) FROM pin").fetchone()[0]
         return number
 
-    def sites(self) -> set[int]:
-        with self._open() as db:
-            return {site for [site] in db.execute(f"SELECT site {_CURRENT}")}
+    def answering(self, version: int | None = None) -> int:
+        """The version that a user names, or else the pinned one, or else the latest."""
+        latest = self.version()
+        if version is not None and not 1 <= version <= latest:
+            known = f"They go from 1 to {latest}" if latest else "It has none yet"
+            raise NotFound(f"The pool has no version {version}. {known}; `fedfrag pool versions` lists them.")
+        return version or self.pinned() or latest
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, version: int | None = None) -> Snapshot:
         with self.reading() as db:
-            version, ever_stacked = self.version(), bool(db.execute("SELECT 1 FROM stacks").fetchone())
-            files = dict(db.execute(f"SELECT id, file {_CURRENT} ORDER BY site, slot"))
-            stack = db.execute("SELECT committee, stacker FROM stacks WHERE version = ?", [version]).fetchone()
+            at, latest = self._at(version), self.version()
+            files = dict(db.execute(f"SELECT id, file {AT_VERSION} ORDER BY site, slot", at))
+            row = db.execute("SELECT committee, seating, stacker FROM stacks WHERE version = :version", at).fetchone()
+            asked = row or self.log_has("stack")
+            query = "SELECT site, bins FROM scores WHERE version = ? AND rule = ? ORDER BY site"
+            bins = {rule: dict(db.execute(query, [at["version"], rule])) for [rule] in db.execute(SCORED, at)}
+            is_behind = latest != at["version"] == self.pinned()
         for name, file in files.items():
             if member_id(file) != name:
-                raise FedfragError(f"Member {name} in {self._path} is damaged. Restore the file from a copy.")
-        committee, stacker = stack or ("[]", None)
-        fitted = Stacker.from_bytes(stacker) if stacker else None
-        return Snapshot(version, files, json.loads(committee), fitted, ever_stacked)
+                raise FedfragError(f"Member {name} in {self.path} is damaged. Restore the file from a copy.")
+        stack = None
+        notes = [f"The pool is pinned to version {version}, and the latest is {latest}."] * is_behind
+        if row and row[2]:
+            stack = Stack(json.loads(row[0]), json.loads(row[1] or "null"), Stacker.from_bytes(row[2]))
+        elif asked:
+            cause = "Too few sums are in" if row else "The pool has changed since sums were asked for"
+            notes.append(f"{cause}, so the pairwise rule answers in place of the stacked vote.")
+        fits = {
+            rule: Calibrations.fit({site: bins_from_bytes(own) for site, own in rows.items()}, self.study.trusted_sites)
+            for rule, rows in bins.items()
+        }
+        return Snapshot(at["version"], files, stack, {rule: fit for rule, fit in fits.items() if fit}, tuple(notes))
+
+    def _at(self, version: int | None) -> dict[str, int]:
+        return {"version": self.version() if version is None else version}
 
     def spend(self, exchange: str, site: int, cost: Cost) -> None:
         with self.writing() as db:
             db.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", [exchange, site, *cost])
 
     def costs(self, exchange: str) -> dict[int, Cost]:
-        """What each site spent on the exchange "member", "sums" or "fedavg"."""
+        """What each site spent on the exchange "member", "sums", "counts" or "fedavg"."""
         query = "SELECT site, sum(up), sum(down), sum(cpu_seconds) FROM costs WHERE exchange = ? GROUP BY site"
-        with self._open() as db:
+        with self.reading() as db:
             return {site: Cost(*cost) for site, *cost in db.execute(query, [exchange])}
 
-    def total_cost(self, stacked: bool) -> Cost:
-        return Cost.total([*self.costs("member").values(), *(self.costs("sums").values() if stacked else ())])
-
-    # A stack belongs to one version, so any change to the pool puts its stacker out of use.
-
-    def stack_progress(self, version: int) -> tuple[int, int]:
-        """How many stacks were ever opened, and how many sums this version's has."""
-        query = "SELECT (SELECT count(*) FROM stacks), count(*) FROM sums WHERE version = ?"
-        with self._open() as db:
-            progress: tuple[int, int] = db.execute(query, [version]).fetchone()
-        return progress
-
-    def is_stacked(self) -> bool:
-        with self.reading() as db:
-            query = "SELECT 1 FROM stacks WHERE version = ? AND stacker IS NOT NULL"
-            return bool(db.execute(query, [self.version()]).fetchone())
-
-    def open_stack(self, version: int, committee: Sequence[str]) -> set[int]:
-        """Record a request for sums, and give the sites that have already answered it."""
-        with self.writing() as db:
-            db.execute("INSERT OR IGNORE INTO stacks VALUES (?, ?, NULL)", [version, json.dumps(committee)])
-            return self.summed(version)
-
-    def summed(self, version: int) -> set[int]:
-        with self._open() as db:
-            return {site for [site] in db.execute("SELECT site FROM sums WHERE version = ?", [version])}
-
-    def admit_sums(self, version: int, width: int, site: int, file: bytes, cost: Cost) -> None:
-        sums = Sums.from_bytes(file, width, len(self.study.classes))
-        with self.writing() as db:
-            if (sums.counts > np.array(self.class_counts(site)[site])[sums.classes]).any():
-                raise FedfragError(f"The sums from site {site} count more images than its member does. Join again.")
-            if db.execute("INSERT OR IGNORE INTO sums VALUES (?, ?, ?)", [version, site, file]).rowcount:
-                self.spend("sums", site, cost)
-
-    def fit_stack(self, version: int, width: int) -> None:
-        shape = width, len(self.study.classes)
-        with self.writing() as db:
-            claimed = self.class_counts()
-            believed = claims.believed(claimed, self.study.trusted_sites)
-            stressed = emphasis(believed)
-            sums = (
-                Sums.from_bytes(file, *shape).weighted(believed[site].sum() / sum(claimed[site]), stressed[site])
-                for site, file in db.execute("SELECT site, file FROM sums WHERE version = ? ORDER BY site", [version])
-            )
-            stacker = Stacker.fit(sums, *shape)
-            db.execute("UPDATE stacks SET stacker = ? WHERE version = ?", [stacker.to_bytes(), version])
+    def total_cost(self, *exchanges: str) -> Cost:
+        return Cost.total(cost for exchange in exchanges for cost in self.costs(exchange).values())

@@ -12,3 +12,19 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def points(difference: float | None) -> str:
+    """A difference of two shares, in percentage points."""
+    return "-" if difference is None else f"{100 * difference:+z.2f}"
+
+
+def age(days: float) -> str:
+    for unit, scale in (("d", 1), ("h", 24)):
+        if days * scale >= 1:
+            return f"{int(days * scale)} {unit}"
+    return f"{int(days * 24 * 60)} min"
+
+
+def calibration(is_calibrated: bool) -> str:
+    return "calibrated" if is_calibrated else "uncalibrated"

@@ -15,6 +15,7 @@ from fedfrag.pool.rules import Rule
 from fedfrag.pool.vote import several
 from fedfrag.reports import tables
 from fedfrag.reports.comparison import OURS, Comparison, Headline, Method, Run
+from fedfrag.simulation import reporting
 from fedfrag.simulation.methods import MANY_ROUNDS, NAMES, TUNED, Contest, Given, choose
 from fedfrag.simulation.resuming import claim
 from fedfrag.simulation.rounds import Baselines
@@ -101,25 +102,25 @@ def compare(
         setup=first.setup(),
         notes=first.notes() + ((tuned.note(),) if tuned else ()),
     )
-    _write(result, folder)
+    _write(result, first, folder)
     return result
 
 
 def _partition(scenario: Scenario) -> dict[str, object]:
-    labels, classes = scenario.dataset.images.labels, scenario.study.classes
     return {
-        "classes": classes,
-        "class_counts": [np.bincount(labels[rows], minlength=len(classes)).tolist() for rows in scenario.fragments],
+        "classes": scenario.study.classes,
+        "class_counts": scenario.class_counts(),
         "clients": [rows.tolist() for rows in scenario.fragments],
         "test": np.flatnonzero(scenario.is_test).tolist(),
     }
 
 
-def _write(result: Comparison, folder: Path) -> None:
+def _write(result: Comparison, scenario: Scenario, folder: Path) -> None:
     from fedfrag.reports.plots import accuracy_against_bytes
 
     write_json(folder / "results.json", asdict(result))
     write_text(folder / "results.csv", tables.csv_by_seed(result.methods))
     write_text(folder / "results.tex", tables.latex(result.methods))
     title = f"{result.setup.dataset}, {result.setup.clients} clients, {result.setup.split}"
-    accuracy_against_bytes(result.methods, title, folder / "accuracy-against-bytes.png")
+    accuracy_against_bytes(result.methods, title, plot := folder / "accuracy-against-bytes.png")
+    reporting.comparison(result, scenario, title, plot)

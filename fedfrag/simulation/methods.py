@@ -17,12 +17,14 @@ from fedfrag.data.windows import WHOLE
 from fedfrag.errors import FedfragError, failure, suggestion
 from fedfrag.federation import averaging
 from fedfrag.federation.site import Site
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
 from fedfrag.plugins import load_object, unused_name
 from fedfrag.pool import rules
+from fedfrag.pool.duels import Array
 from fedfrag.pool.metrics import recalls
-from fedfrag.pool.rules import Array, Rule
+from fedfrag.pool.rules import Rule
 from fedfrag.pool.store import Cost, Store
 from fedfrag.pool.vote import Vote, resolve
 from fedfrag.reports.comparison import Run
@@ -108,8 +110,8 @@ class Contest:
                 self._sites.machine.progress(self._label(name), 0, 1)
                 file, cost = self._central.result()
                 voter = Voter(Member.from_bytes(file), self._central_study)
-                logits, microseconds = self._timed(lambda pixels: voter(pixels).logits)
-                return self._record(rules.balanced(logits, voter.class_counts).argmax(axis=1), cost, 1, microseconds)
+                opinions, microseconds = self._timed(Panel([voter]))
+                return self._record(rules.choices(opinions.logits[:, 0], voter.class_counts), cost, 1, microseconds)
         return self._averaged(settings.run(name, self._sites, self._rounds, self._test, self._label(name)))
 
     def _pool(self, name: str) -> Store:
@@ -125,13 +127,15 @@ class Contest:
         )
         tally, microseconds = self._timed(lambda pixels: vote(pixels, rule))
         [probabilities] = tally.probabilities.values()
-        return self._record(probabilities.argmax(axis=1), store.total_cost(stacked), 1 + stacked, microseconds)
+        return self._record(
+            probabilities.argmax(axis=1), store.total_cost("member", *["sums"] * stacked), 1 + stacked, microseconds
+        )
 
     def _alone(self, store: Store) -> Run:
         """The mean over members that each answer alone, and send nothing."""
         vote = Vote(store.snapshot(), store.study, self._sites.machine.workers)
         tally, microseconds = self._timed(lambda pixels: vote(pixels, resolve("soft")))
-        cost = Cost(cpu_seconds=store.total_cost(False).cpu_seconds / self._study.members_per_site)
+        cost = Cost(cpu_seconds=store.total_cost("member").cpu_seconds / self._study.members_per_site)
         return self._record(tally.members, cost, 0, microseconds / len(tally.members))
 
     def _averaged(self, found: Rounds) -> Run:

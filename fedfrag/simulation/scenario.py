@@ -91,6 +91,11 @@ class Scenario:
             "partition": partition,
         }
 
+    def class_counts(self) -> list[list[int]]:
+        """Each site's images, those that it holds out included."""
+        labels, classes = self.dataset.images.labels, len(self.study.classes)
+        return [np.bincount(labels[rows], minlength=classes).tolist() for rows in self.fragments]
+
     def folder_name(self) -> str:
         digest = hashlib.sha256(json.dumps(self.identity).encode()).hexdigest()[:6]
         return re.sub(r"[^\w.]+", "-", f"{self.dataset.name[:40]}-{self.split}-{digest}").lstrip(".-")

@@ -14,11 +14,15 @@ from fedfrag.files import write_json
 from fedfrag.pool import rules as builtin
 from fedfrag.pool.rules import Rule
 from fedfrag.pool.vote import Vote, resolve, several
+from fedfrag.reports.overview import REPORTS
 from fedfrag.reports.setup import Setup
+from fedfrag.simulation import reporting
 from fedfrag.simulation.resuming import open_study
 from fedfrag.simulation.scenario import Scenario
 from fedfrag.simulation.sites import Machine, Progress, deal
 from fedfrag.study import FEWEST_IMAGES, Settings
+
+_MOST_EVALUATED = 100  # members, unless asked: every site gets them all
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,10 @@ class Simulation:
     members: int
     best_member: float
     worst_member: float
-    bytes: Bytes
+    bytes: Bytes  # of all that `accuracy` rests on
+    evaluation_bytes: Bytes  # of the sites' evaluation, which changes no label
+    calibrated: bool
+    report: str  # the page
     seconds: float
     training_seconds: float
     trained_sites: int  # in this call; the others' members were in the folder already
@@ -48,6 +55,7 @@ def simulate(
     learner: str | None = None,
     epochs: int | None = None,
     stack: bool = False,
+    evaluate: bool | None = None,
     seed: int | None = None,
     group: str | None = None,
     rule: str | Rule | Sequence[str | Rule] = (),
@@ -75,12 +83,16 @@ def simulate(
     folder = Path(out).expanduser() if out else Path("studies", scenario.folder_name())
     store = open_study(scenario, folder)
 
-    training_started, trained = time.perf_counter(), clients - len(store.sites())
+    training_started, trained = time.perf_counter(), clients - len(store.costs("member"))
     with deal(scenario, machine) as sites:
         sites.fill(store)
         training_seconds = time.perf_counter() - training_started
+        if not store.sites():
+            raise FedfragError(f"All members were removed from {folder}. Choose another --out.")
         if stack:
             sites.stack(store)
+        if len(store.lineup()) <= _MOST_EVALUATED if evaluate is None else evaluate:
+            sites.evaluate(store)
 
     machine.progress("Voting", 0, 1)
     default = builtin.STACKED if stack else builtin.DEFAULT
@@ -92,15 +104,17 @@ def simulate(
         name: float(np.mean(found.argmax(axis=1) == test.labels)) for name, found in tally.probabilities.items()
     }
     members = (tally.members == test.labels).mean(axis=1)
-    cost = store.total_cost(stack)
+    cost, evaluation = store.total_cost("member", *["sums"] * stack), store.total_cost("counts")
     notes = scenario.notes() + vote.notes
+    if store.log_has("remove", "prune", "withdraw", "rollback", "add"):
+        notes += ("`fedfrag pool` has changed this pool, and these figures are of its latest version.",)
     if unjudged := vote.unjudged(default):
         notes += (
             f"No site can tell these from most other classes, so the vote will rarely name them: {listing(unjudged)}.",
         )
-    if pool.stacker and not stack:
+    if pool.stack and not stack:
         notes += ("This study also has a stacked vote, which predict and evaluate use. --stack shows it.",)
-    elif pool.stacker and (unfitted := np.compress(pool.stacker.counts == 0, store.study.classes).tolist()):
+    elif pool.stack and (unfitted := np.compress(pool.stack.stacker.counts == 0, store.study.classes).tolist()):
         notes += (
             f"No site has {FEWEST_IMAGES} images of these, so stacking leaves them as they were: {listing(unfitted)}.",
         )
@@ -113,6 +127,9 @@ def simulate(
         best_member=float(members.max()),
         worst_member=float(members.min()),
         bytes=Bytes(cost.up, cost.down),
+        evaluation_bytes=Bytes(evaluation.up, evaluation.down),
+        calibrated=default in pool.calibrations,
+        report=str(folder / REPORTS / reporting.REPORT),
         seconds=time.perf_counter() - started,
         training_seconds=training_seconds,
         trained_sites=trained,
@@ -120,5 +137,6 @@ def simulate(
         setup=scenario.setup(),
         notes=notes,
     )
-    write_json(folder / "reports" / ("simulate-stacked.json" if stack else "simulate.json"), asdict(result))
+    write_json(folder / REPORTS / ("simulate-stacked.json" if stack else "simulate.json"), asdict(result))
+    reporting.simulation(result, default, store, pool, test, tally.probabilities[default])
     return result

@@ -1,9 +1,10 @@
 """A scenario's sites, ready to be driven by a strategy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -13,7 +14,8 @@ from flwr.app import Context, RecordDict
 from fedfrag.data.fragments import write_fragments
 from fedfrag.federation import server, wire
 from fedfrag.federation.meter import Meter
-from fedfrag.federation.strategies import Exchange, OneUpload, Stacking
+from fedfrag.federation.strategies import Evaluating, Exchange, OneUpload, Stacking
+from fedfrag.pool import scores, stacks
 from fedfrag.pool.store import Cost, Store
 from fedfrag.simulation import workers
 from fedfrag.simulation.grid import ExecutorGrid
@@ -67,23 +69,28 @@ class Sites:
         return Network(ExecutorGrid(self.executor, contexts, on_reply))
 
     def fill(self, store: Store, label: str = "Training") -> None:
-        """Have the sites whose members the pool lacks train and upload them."""
-        self._exchange(OneUpload, store, label, len(store.sites()))
+        """Have the sites that have not done so train and upload their members."""
+        self._exchange(partial(OneUpload, store), range(self.scenario.clients), label, len(store.costs("member")))
 
     def stack(self, store: Store, label: str = "Stacking") -> None:
-        if not store.is_stacked():
-            self._exchange(Stacking, store, label, len(store.costs("sums")))
+        if not stacks.is_fitted(store, version := store.version()):
+            self._exchange(partial(Stacking, store), store.sites(), label, len(stacks.summed(store, version)))
 
-    def _exchange(self, kind: type[Exchange], store: Store, label: str, done: int) -> None:
+    def evaluate(self, store: Store) -> None:
+        version, sites = store.version(), store.sites()
+        done = scores.sources(store, version, store.snapshot().rule).keys() & sites
+        if done != sites:
+            self._exchange(partial(Evaluating, store, version=version), sites, "Evaluating", len(done))
+
+    def _exchange(self, kind: Callable[..., Exchange], sites: Collection[int], label: str, done: int) -> None:
         counter = count(done)
 
         def advance() -> None:
-            self.machine.progress(label, next(counter), self.scenario.clients)
+            self.machine.progress(label, next(counter), len(sites))
 
         advance()
         network = self.connect(advance)
-        sites = {node: node for node in network.grid.get_node_ids()}
-        server.run(kind(store, sites, network.cost_of), network.grid)
+        server.run(kind({site: site for site in sorted(sites)}, network.cost_of), network.grid)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def test_the_readmes_first_command(command):
 
 def test_predict_evaluate_and_list(command, simulated, small, class_folders):
     predictions = json.loads(command("predict", simulated.study, class_folders / "trouser", "--json").stdout)
-    assert set(predictions[0]) == {"path", "label", "probabilities", "agreement", "rule"}
+    assert set(predictions[0]) >= {"path", "label", "probabilities", "agreement", "rule", "version", "calibrated"}
     assert [p["label"] for p in predictions].count("Trouser") > 30
 
     scores = json.loads(command("evaluate", simulated.study, "--dataset", small, "--json").stdout)

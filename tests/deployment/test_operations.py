@@ -56,7 +56,7 @@ def test_restore_and_backup_overwrite_nothing(found):
 
 def test_prediction_over_grpc_is_that_of_the_folder(served, test, monkeypatch):
     link = served.link(kit := served.invite("north"))
-    with pytest.raises(FedfragError, match="no members yet"):
+    with pytest.raises(FedfragError, match="no members"):
         link.predict(Images(pixels=test.pixels[0].tobytes()))
     link.upload(served.members(0))
     served.link(served.invite("south")).upload(served.members(1))
@@ -91,7 +91,7 @@ def test_prediction_over_grpc_is_that_of_the_folder(served, test, monkeypatch):
     ("line", "words"),
     [
         ("init new --classes a,b", "all of --classes, --image-size and --channels"),
-        ("init new --like sample --allow stak", "'stack' or 'fedavg'"),
+        ("init new --like sample --allow stak", "'evaluate' or 'fedavg'"),
         ("init study0 --like sample", "not empty"),
         ("invite study0 a --address 0.0.0.0:1 --out a.kit", "No site can connect"),
         ("revoke study0 nort", 'Did you mean "north"'),

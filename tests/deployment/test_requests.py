@@ -11,6 +11,7 @@ from fedfrag.deployment import parcels
 from fedfrag.deployment.coordinator.deployment import Deployment
 from fedfrag.deployment.site.link import Refused
 from fedfrag.federation import averaging, wire
+from fedfrag.pool.committee import width_of
 from fedfrag.pool.stacking import Sums
 from fedfrag.pool.store import Store
 
@@ -29,8 +30,8 @@ def test_sites_answer_for_stacking_as_they_come(served, sites, test, command):
         remote.predict(test.pixels[:1])
         [near], [far] = fedfrag.load(served.folder).predict(test.pixels[:1]), remote.predict(test.pixels[:1])
         assert near == far and served.status().rule == near.rule
-        assert remote.notes == served.status().notes == fedfrag.load(served.folder).notes
-        return near.rule, "".join(remote.notes)[:20]
+        assert remote.notes == (*served.status().notes, remote.notes[-1]) == fedfrag.load(served.folder).notes
+        return near.rule, "".join(served.status().notes)[:20]
 
     with fedfrag.connect(served.invite("ward", predict_only=True)) as remote:
         assert rule() == ("pairwise", "")
@@ -137,7 +138,7 @@ def test_the_server_checks_answers(served, sites):
     fedfrag.request(served.folder, "stack")
     asked = wire.decode(link.pull((), False))
     with Store(served.folder).reading() as db:
-        width = json.loads(db.execute("SELECT settings FROM requests").fetchone()[0])["width"]
+        width = width_of(json.loads(db.execute("SELECT seating FROM stacks").fetchone()[0]))
     inflated = Sums(np.array([0]), np.array([10**9]), np.zeros((1, width)), np.eye(width))
     for file, words in [(b"junk", "do not fit"), (inflated.to_bytes(), "more images than its member")]:
         with pytest.raises(Refused, match=words):

@@ -12,8 +12,9 @@ from fedfrag.federation.site import Site
 from fedfrag.learners.cnn import LEARNER
 from fedfrag.learners.cnn_layout import layout_of
 from fedfrag.learners.cnn_module import CnnModule
-from fedfrag.learners.graph import Runner
+from fedfrag.learners.graph import Graph, Runner
 from fedfrag.learners.learner import Job, Lesson
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, Window
 from fedfrag.study import Study
@@ -28,6 +29,11 @@ def voter_for(images, study):
     return voter
 
 
+def scores_of(arrays, study, window, pixels):
+    outputs = LEARNER.add_to(graph := Graph(study), arrays, study, window)
+    return Runner(graph.model({"scores": outputs.scores}))(pixels)["scores"]
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 60), st.integers(1, 60), st.sampled_from([1, 3]), st.sampled_from(["batch", "group"]))
 def test_the_folded_graph_equals_the_torch_module(height, width, channels, normalization):
@@ -40,16 +46,16 @@ def test_the_folded_graph_equals_the_torch_module(height, width, channels, norma
     state["head"] *= 30
     crops = rng.integers(256, size=(5, channels, height, width), dtype=np.uint8)
     net = CnnModule(layout_of(study, window), channels, state).eval()
-    expected = net(net.prepare(torch.from_numpy(crops))).log_softmax(dim=1).detach()
+    expected = net(net.prepare(torch.from_numpy(crops))).detach()
     arrays = LEARNER.finish(state, study, window)
     LEARNER.check(arrays, study, window)
-    np.testing.assert_allclose(Runner(LEARNER.graph(arrays, study, window))(crops)["logits"], expected, atol=2e-3)
+    np.testing.assert_allclose(scores_of(arrays, study, window, crops), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("normalization", ["batch", "group"])
 def test_a_member_learns_and_is_small(train, test, study, normalization):
     voter = voter_for(train[np.arange(1000)], study.with_options(normalization=normalization))
-    assert np.mean(voter(test.pixels).logits.argmax(axis=1) == test.labels) > 0.7
+    assert np.mean(Panel([voter])(test.pixels).logits[:, 0].argmax(axis=1) == test.labels) > 0.7
     assert len(voter.member.to_bytes(study.rounding)) < 15_000
 
 
@@ -66,12 +72,12 @@ def test_no_pixel_outside_the_window_reaches_training(train, study, flip):
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_site_with_next_to_no_images_still_sends_a_member(train, test, study, count):
     images = train[np.arange(count)]
-    assert set(voter_for(images, study)(test.pixels[:50]).logits.argmax(axis=1)) <= set(images.labels)
+    assert set(Panel([voter_for(images, study)])(test.pixels[:50]).logits[:, 0].argmax(axis=1)) <= set(images.labels)
 
 
 def test_a_profile_is_closest_to_its_own_class(train, test, study):
     voter = voter_for(train[np.flatnonzero(train.labels == 1)[:200]], study)
-    closeness = voter(test.pixels).closeness[:, 0]
+    closeness = Panel([voter])(test.pixels).closeness[:, 0]
     assert np.median(closeness[test.labels == 1]) > np.quantile(closeness[test.labels != 1], 0.99)
 
 
@@ -104,5 +110,5 @@ def test_a_colour_member_learns_from_relit_images_and_follows_its_seed(train):
     jobs = [Job(own, images, WINDOW, (0,)) for own in (study, study, study.with_options(jitter=0))]
     (arrays, curve), (_, again), (_, plain) = LEARNER.fit(jobs)
     assert curve == again != plain
-    logits = Runner(LEARNER.graph(arrays, study, WINDOW))(WINDOW.crop(images.pixels))["logits"]
+    logits = scores_of(arrays, study, WINDOW, images.pixels)
     assert np.mean(logits.argmax(axis=1) == images.labels) > 0.9

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedfrag import FedfragError
-from fedfrag.pool import rules
+from fedfrag.pool import duels, rules
 from fedfrag.pool.rules import Votes, apply, rule_named
 
 
@@ -32,7 +32,7 @@ def random_votes(members, classes, seed):
     rng = np.random.default_rng(seed)
     counts = rng.integers(50, size=(members, classes)) * (rng.random((members, classes)) < 0.6)
     counts[:, 0] += 1
-    logits = np.log(rules.softmax(3 * rng.normal(size=(members, 4, classes)))).astype(np.float32)
+    logits = np.log(duels.softmax(3 * rng.normal(size=(members, 4, classes)))).astype(np.float32)
     closeness = np.where(rng.random(classes) < 0.5, rng.random((4, classes)), np.nan)
     return Votes(logits, counts, counts, rng.random(members), closeness)
 
@@ -88,7 +88,7 @@ def test_pairwise_equals_a_plain_loop(members, classes, seed):
 
     def chance(image, a, b):
         lead = np.nan_to_num(given.closeness[image, a] - given.closeness[image, b])
-        won, said = 0.1 / (1 + math.exp(-rules._PROFILE_SHARPNESS * lead)), 0.1
+        won, said = 0.1 / (1 + math.exp(-duels._PROFILE_SHARPNESS * lead)), 0.1
         for logits, n in zip(given.logits[:, image], given.class_counts, strict=True):
             if n[a] and n[b]:
                 odds = logits[a] - logits[b] - math.log((n[a] + 1) / (n[b] + 1))

@@ -9,6 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedfrag import FedfragError
 from fedfrag.data.splits import Split
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
 from fedfrag.pool.committee import MAX_BYTES, MAX_WIDTH, Committee, choose
@@ -24,7 +25,11 @@ def committee(simulated):
 
 @pytest.fixture(scope="module")
 def features(committee, train):
-    return committee.features(voter(train.pixels) for voter in committee.voters)
+    return committee.features(Panel(committee.voters)(train.pixels))
+
+
+def sums_at(committee, images):
+    return Sums.at_site(committee, Panel(committee.voters), images)
 
 
 def scores(stacker, features):
@@ -55,10 +60,10 @@ def test_the_fit_is_scikit_learns_discriminant():
 
 def test_a_class_with_fewer_than_ten_different_images_leaves_no_trace(committee, train):
     bags, coats = np.flatnonzero(train.labels == 8)[:10], np.tile(np.flatnonzero(train.labels == 4)[:9], 2)
-    alone = Sums.at_site(committee, train[bags])
+    alone = sums_at(committee, train[bags])
     assert list(alone.classes) == [8]
-    assert Sums.at_site(committee, train[np.r_[bags, coats]]).to_bytes() == alone.to_bytes()
-    nothing = Sums.from_bytes(Sums.at_site(committee, train[coats]).to_bytes(), committee.width, 10)
+    assert sums_at(committee, train[np.r_[bags, coats]]).to_bytes() == alone.to_bytes()
+    nothing = Sums.from_bytes(sums_at(committee, train[coats]).to_bytes(), committee.width, 10)
     assert not len(nothing.classes) and not nothing.scatter.any()
 
 
@@ -88,7 +93,7 @@ def test_a_thousand_members_make_a_committee_within_the_bounds(committee, train,
     chosen = Committee([voters[place] for place in choose(voters, [size] * 1000)])
     assert chosen.width <= MAX_WIDTH
     assert np.sum([voter.class_counts for voter in chosen.voters], axis=0).all()
-    assert size * len(chosen.voters) + len(Sums.at_site(chosen, train[np.arange(200)]).to_bytes()) <= MAX_BYTES
+    assert size * len(chosen.voters) + len(sums_at(chosen, train[np.arange(200)]).to_bytes()) <= MAX_BYTES
 
 
 def test_a_lone_class_that_scatters_widely_keeps_its_images():

@@ -9,6 +9,7 @@ import pytest
 
 import fedfrag
 from fedfrag import FedfragError
+from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, Window
 from fedfrag.pool.store import Cost, Store
@@ -35,13 +36,15 @@ def changed(file, arrays=(), **manifest):
 def test_order_of_arrival_does_not_matter(store, files, simulated, test, tmp_path):
     for site in reversed(range(len(files))):
         store.admit(site, [files[site]], Cost())
-    assert fedfrag.load(tmp_path).predict(test.pixels[:50]) == fedfrag.load(simulated.study).predict(test.pixels[:50])
+    assert fedfrag.load(tmp_path).predict(test.pixels[:50], "soft") == fedfrag.load(simulated.study).predict(
+        test.pixels[:50], "soft"
+    )
 
 
 def test_a_retried_upload_is_no_second_vote_and_a_new_one_replaces_the_old(store, files):
     for _ in range(2):
         store.admit(0, [files[0]], Cost(5, 1))
-    assert (store.snapshot().version, store.total_cost(False).up) == (1, 5)
+    assert (store.snapshot().version, store.total_cost("member").up) == (1, 5)
     newer = changed(files[0], accuracy=0.1)
     store.admit(0, [newer], Cost())
     assert (store.snapshot().version, list(store.snapshot().files.values())) == (2, [newer])
@@ -71,7 +74,7 @@ def test_a_wrong_member_is_refused_and_leaves_the_pool_as_it_was(store, files, c
 
 def test_a_newer_or_damaged_pool_is_named(store, tmp_path):
     with closing(sqlite3.connect(tmp_path / "pool.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     with pytest.raises(FedfragError, match="Upgrade fedfrag"):
         fedfrag.load(tmp_path)
     (tmp_path / "pool.sqlite").write_bytes(b"junk" * 100)
@@ -82,7 +85,7 @@ def test_a_newer_or_damaged_pool_is_named(store, tmp_path):
 def test_a_member_that_overflows_on_some_images_poisons_no_answer(store, files, tmp_path, test):
     net = Member.from_bytes(files[1]).arrays
     trial = np.random.default_rng(0).integers(256, size=(2, 1, 28, 28), dtype=np.uint8)
-    voter = Voter(Member.from_bytes(files[1]), store.study)
+    voter = Panel([Voter(Member.from_bytes(files[1]), store.study)])
     tame, real = voter(trial).hidden.max(axis=0), voter(test.pixels).hidden.max(axis=0)
     unit = np.argmax(real * (tame == 0))  # silent in the trial, and not on real images
     head = net["head"].copy()

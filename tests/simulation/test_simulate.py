@@ -137,5 +137,5 @@ def test_copies_across_the_split_and_a_stack_without_sums_are_named(save_npz, tr
 @pytest.mark.parametrize("split", ["dirichlet:0.3", "classes:1"])
 def test_stacking_does_not_trail_where_the_committee_leaves_members_out(split):
     result = fedfrag.simulate(clients=40, split=split, epochs=2, stack=True, device="cpu")
-    assert len(Store(Path(result.study)).snapshot().committee) < result.members
+    assert len(Store(Path(result.study)).snapshot().stack.committee) < result.members
     assert result.accuracy > max(result.rules["pairwise"], 0.75)

@@ -28,7 +28,8 @@ class Copy:
 
 def backup(study: str | Path, file: str | Path) -> Copy:
     """Copy a study as it is at one moment, also while it is served. The file holds the authority's key."""
-    folder, path = Deployment(study).folder, Path(file).expanduser()
+    store, path = Deployment(study).store, Path(file).expanduser()
+    folder = store.folder
     if path.exists():
         raise FedfragError(f"{path} already exists. Choose another name; nothing was changed.")
     names = [found.relative_to(folder).as_posix() for found in sorted([*folder.glob("*"), *folder.glob("*/*")])]
@@ -39,7 +40,11 @@ def backup(study: str | Path, file: str | Path) -> Copy:
                 (copy := Path(scratch, name)).parent.mkdir(exist_ok=True)
                 (_copy_database if copy.name == POOL_FILE else shutil.copyfile)(folder / name, copy)
                 archive.write(copy, name)
-        return _verified(Path(scratch), path)
+        with Deployment(scratch).store.reading() as db:
+            sites = [site for [site] in db.execute("SELECT DISTINCT site FROM members")]
+        found = _verified(Path(scratch), path)
+        store.log("backup", str(path.absolute()), found.version, copied=sites)
+    return found
 
 
 def restore(file: str | Path, study: str | Path) -> Copy:

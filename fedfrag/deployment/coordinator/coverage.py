@@ -6,13 +6,13 @@ import numpy as np
 
 from fedfrag.deployment.coordinator import mail
 from fedfrag.errors import listing
-from fedfrag.pool import claims
+from fedfrag.pool import claims, stacks
 from fedfrag.pool.store import Store
 
 
 def progress(store: Store, db: Connection, request: mail.Request) -> tuple[set[int], set[int]]:
     """The sites whose sums are in, and those that count: all that were asked, less any that were revoked since."""
-    answered = store.summed(request.settings["version"])
+    answered = stacks.summed(store, request.settings["version"])
     return answered, answered | {letter.site for letter in mail.letters(db, request) if letter.state != "void"}
 
 

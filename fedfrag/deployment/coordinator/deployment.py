@@ -40,12 +40,15 @@ COMMIT;
 
 
 class Deployment:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
-        self.store = Store(self.folder)
+    def __init__(self, study: str | Path | Store) -> None:
+        self.store = study if isinstance(study, Store) else Store(Path(study).expanduser())
+        self.folder = self.store.folder
+        if not self.store.is_deployment:
+            raise FedfragError(
+                f"{self.folder} is a simulation, which has no real sites. Use `fedfrag init`, or for stacking and "
+                "evaluation run `simulate` again with --stack or --evaluate."
+            )
         with self.store.reading() as db:
-            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'deployment'").fetchone():
-                raise FedfragError(f"{self.folder} is a simulation, which no site can join. Use `fedfrag init`.")
             if db.execute("SELECT format FROM deployment").fetchone()[0] != FORMAT:
                 raise FedfragError(f"{self.folder} was written by a newer fedfrag. Upgrade.")
         self.adopt(self.study)
@@ -84,6 +87,10 @@ class Deployment:
     def model_folder(self, request: int) -> Path:
         """Where a FedAvg request leaves its model."""
         return self.folder / f"fedavg-{request}"
+
+    @property
+    def uploads(self) -> Path:
+        return self.folder / "uploads"
 
 
 def check_unused(folder: Path) -> None:

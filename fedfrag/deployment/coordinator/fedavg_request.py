@@ -18,6 +18,8 @@ from fedfrag.pool.store import STUDY_FILE, Cost, Store
 
 def start(deployment: Deployment, db: Connection, plan: averaging.Plan) -> None:
     request = mail.add_request(db, "fedavg", plan.model_dump())
+    sites = SiteGrid(deployment.store, request).get_node_ids()
+    deployment.store.log("fedavg", f"request {request.number}, whose averages go to the sites", copied=sites)
     _ask(deployment.store, request, averaging.to_record(averaging.initial_state(deployment.study)))
 
 

@@ -7,19 +7,20 @@ from typing import Literal, NamedTuple
 from flwr.app import Message
 
 from fedfrag.deployment import limits
-from fedfrag.deployment.coordinator import fedavg_request, grid, mail, roster, stack_request
+from fedfrag.deployment.coordinator import evaluate_request, fedavg_request, grid, mail, roster, stack_request
 from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.deployment.coordinator.superseding import supersede
 from fedfrag.errors import FedfragError, printable
 from fedfrag.federation import wire
 from fedfrag.federation.strategies import OneUpload, files_in
 from fedfrag.pool.store import Cost, Entry
 
-_KINDS = {"stack": stack_request, "fedavg": fedavg_request}
+_KINDS = {"stack": stack_request, "evaluate": evaluate_request, "fedavg": fedavg_request}
 
 
 class Received(NamedTuple):
     what: str  # "members", or the kind of request that it answers
-    outcome: Literal["stored", "held already", "refused by the site", "outdated"]
+    outcome: Literal["stored", "held already", "removed", "refused by the site", "outdated"]
 
 
 def receive(
@@ -41,19 +42,18 @@ def receive(
     entry = None
     if reply.metadata.message_type == OneUpload.message_type:
         on_entry(entry := store.checked(site, files_in(reply)))
-    with store.writing() as db:
+    with store.writing(actor=f"site {holder.name}" * (not from_file)) as db:
         holder = roster.holding(db, holder.key)  # it may have been revoked meanwhile
         if not entry:
             return _answer(deployment, db, site, reply, len(encoded))
         # A file can lie around while its site retrains, and must not then undo that.
         is_older = from_file and reply.metadata.created_at < (holder.trained or 0)
-        if is_older and store.members_of(site) != entry.files.keys():
+        if is_older and not entry.files.keys() <= store.members_of(site) | store.removed(site):
             raise FedfragError(f'The pool has newer members from "{holder.name}" than this file. Nothing was changed.')
         if not store.enter(entry, Cost(up=len(encoded))):
-            return Received("members", "held already")
+            return Received("members", "removed" if entry.files.keys() <= store.removed(site) else "held already")
         roster.note_training(db, holder, reply.metadata.created_at)
-        if stack := mail.open_requests(db).get("stack"):
-            mail.close(db, stack, "superseded")
+        supersede(store, db)
     return Received("members", "stored")
 
 
@@ -61,6 +61,7 @@ def advance(deployment: Deployment, db: Connection) -> None:
     """Let each open request go on, if it waits for nobody."""
     for request in mail.open_requests(db).values():
         _KINDS[request.kind].advance(deployment, db, request)
+    supersede(deployment.store, db)
 
 
 def _answer(deployment: Deployment, db: Connection, site: int, reply: Message, size: int) -> Received:
@@ -78,4 +79,5 @@ def _answer(deployment: Deployment, db: Connection, site: int, reply: Message, s
         cost = Cost(size, len(grid.addressed(db, letter)))
         _KINDS[request.kind].take(deployment.store, db, request, letter, reply, cost)
     _KINDS[request.kind].advance(deployment, db, request)
+    supersede(deployment.store, db)
     return Received(request.kind, "refused by the site" if reply.has_error() else "stored")

@@ -10,6 +10,7 @@ from fedfrag.deployment.coordinator import roster
 from fedfrag.deployment.coordinator.deployment import Deployment
 from fedfrag.deployment.kit import Kit
 from fedfrag.errors import FedfragError
+from fedfrag.pool import changes
 
 _LONGEST_NAME = 100
 
@@ -45,6 +46,9 @@ def invite(study: str | Path, site: str, *, address: str, out: str | Path, predi
             role = "for prediction only" if earlier.site is None else "as a site"
             raise FedfragError(f'"{earlier.name}" was invited {role}. Choose another name for the other role.')
         holder = roster.enrol(db, name, not predict_only, key, expires, server, deployment.study)
+        if holder.site is not None:
+            changes.readmit(deployment.store, holder.site)
+        deployment.store.log("invite", holder.name + ("" if holder.site is None else f", as site {holder.site}"))
         # Before the commit, so that the earlier kit still works if this one can't be written.
         Kit(
             name=holder.name, site=holder.site, address=str(server), study=deployment.study, authority=authority,

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 from sqlite3 import Connection
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["stack", "fedavg"]
+from fedfrag.study import Request as Kind
+
 State = Literal["open", "done", "cancelled", "superseded", "failed"]
 
 _LETTERS = "SELECT id, request, site, type, digest, state FROM mail"
@@ -134,3 +135,8 @@ def refuse(db: Connection, letter: Letter, reason: str) -> None:
 
 def excuse(db: Connection, site: int) -> None:
     db.execute(f"UPDATE mail SET state = 'void' WHERE site = ? AND {_UNANSWERED}", [site])
+
+
+def answered_by(db: Connection, site: int) -> set[int]:
+    """The requests that a site has answered in any round."""
+    return {number for [number] in db.execute("SELECT request FROM mail WHERE site = ? AND state = 'answered'", [site])}

@@ -67,21 +67,24 @@ def enrol(
     return holding(db, key)
 
 
-def revoke(db: Connection, name: str) -> Holder:
+def named(db: Connection, name: str) -> Holder:
     holder = find(db, name)
     if not holder:
         known = suggestion(name, [holder.name for holder in holders(db)], "names")
         raise FedfragError(f'Nobody called "{name}" was invited. {known}')
-    db.execute("UPDATE holders SET key = NULL WHERE plain = ?", [plain(name)])
     return holder
+
+
+def revoke(db: Connection, holder: Holder) -> None:
+    db.execute("UPDATE holders SET key = NULL WHERE plain = ?", [plain(holder.name)])
 
 
 def note_renewal(db: Connection, holder: Holder, expires: datetime) -> None:
     db.execute("UPDATE holders SET expires = ? WHERE key = ?", [f"{expires:%Y-%m-%d}", holder.key])
 
 
-def note_training(db: Connection, holder: Holder, trained: float) -> None:
-    db.execute("UPDATE holders SET trained = ? WHERE key = ?", [trained, holder.key])
+def note_training(db: Connection, holder: Holder, trained: float | None) -> None:
+    db.execute("UPDATE holders SET trained = ? WHERE site = ?", [trained, holder.site])
 
 
 def addresses(db: Connection) -> list[Address]:

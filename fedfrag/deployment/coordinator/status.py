@@ -8,8 +8,7 @@ from sqlite3 import Connection
 from fedfrag.deployment.coordinator import coverage, mail, roster
 from fedfrag.deployment.coordinator.deployment import Deployment
 from fedfrag.errors import listing
-from fedfrag.pool import claims, rules
-from fedfrag.pool.store import Cost
+from fedfrag.pool import claims, stacks
 
 _TELLING_COUNT = 40
 
@@ -20,6 +19,7 @@ class SiteStatus:
     site: int | None  # None for a kit that may only predict
     joined: bool
     revoked: bool
+    withdrawn: bool
     expires: str
     members: int
     samples: int
@@ -42,9 +42,10 @@ class RequestStatus:
 
 @dataclass(frozen=True)
 class Status:
-    version: int
+    version: int  # the one that answers
     members: int
     rule: str
+    calibrated: bool
     allow: tuple[str, ...]
     sites: list[SiteStatus]
     requests: list[RequestStatus]
@@ -60,22 +61,22 @@ def status(study: str | Path) -> Status:
     deployment = Deployment(study)
     store = deployment.store
     with store.reading() as db:
-        pool, counts = store.snapshot(), store.class_counts()
+        pool, counts, withdrawn = store.snapshot(store.answering()), store.class_counts(), store.withdrawn()
         requests = [request_status(deployment, db, request) for request in mail.requests(db)]
         sites = [
             SiteStatus(
-                holder.name, holder.site, holder.site in counts, not holder.key, holder.expires,
-                0 if holder.site is None else len(store.members_of(holder.site)),
+                holder.name, holder.site, holder.site in counts, not holder.key, holder.site in withdrawn,
+                holder.expires, 0 if holder.site is None else len(store.members_of(holder.site)),
                 0 if holder.site is None else sum(counts.get(holder.site, ())),
                 [request.kind for request in requests if holder.name in request.owing],
             )
             for holder in roster.holders(db)
         ]  # fmt: skip
-        notes = pool.notes() + claims.doubts(counts, store.study.trusted_sites) + kit_notes(deployment, db)
+        notes = pool.notes + claims.doubts(counts, store.study.trusted_sites) + kit_notes(deployment, db)
         notes += _twins({holder.name: counts[holder.site] for holder in roster.holders(db) if holder.site in counts})
-        spent = Cost.total(cost for exchange in ("member", "sums", "fedavg") for cost in store.costs(exchange).values())
+        spent = store.total_cost("member", "sums", "counts", "fedavg")
     return Status(
-        pool.version, len(pool.files), rules.STACKED if pool.stacker else rules.DEFAULT, store.study.allow, sites,
+        pool.version, len(pool.files), pool.rule, pool.rule in pool.calibrations, store.study.allow, sites,
         requests, {"up": spent.up, "down": spent.down}, notes,
     )  # fmt: skip
 
@@ -103,7 +104,7 @@ def _twins(counts: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
 def request_status(deployment: Deployment, db: Connection, request: mail.Request) -> RequestStatus:
     names, letters = {holder.site: holder.name for holder in roster.holders(db)}, mail.letters(db, request)
     store, model = deployment.store, deployment.model_folder(request.number)
-    is_stacking = (request.kind, request.state) == ("stack", "open") and not store.is_stacked()
+    is_stacking = (request.kind, request.state) == ("stack", "open") and not stacks.is_fitted(store, store.version())
     return RequestStatus(
         request.number, request.kind, request.state, request.round, request.settings.get("rounds", 1),
         sum(letter.state == "answered" for letter in letters),

@@ -19,7 +19,7 @@ from fedfrag.deployment.service.metrics import Metrics
 from fedfrag.deployment.service.partials import Partials
 from fedfrag.deployment.service.predicting import Predictor
 from fedfrag.deployment.v1 import study_pb2 as proto
-from fedfrag.pool.store import Entry
+from fedfrag.pool.live import Live
 
 T = TypeVar("T")
 
@@ -27,11 +27,13 @@ T = TypeVar("T")
 class Calls:
     """Slow work goes to threads, apart for storing and predicting, so that neither queues behind the other."""
 
-    def __init__(self, deployment: Deployment, metrics: Metrics, storing: Executor, predicting: Executor) -> None:
+    def __init__(
+        self, deployment: Deployment, live: Live, metrics: Metrics, storing: Executor, predicting: Executor
+    ) -> None:
         self._deployment, self._store, self._metrics = deployment, deployment.store, metrics
         self._storing, self._predicting = storing, predicting
-        self.gate, self._predictor = Gate(self._store, metrics), Predictor(self._store)
-        self._partials = Partials(deployment.folder / "uploads")
+        self.gate, self._predictor = Gate(self._store, metrics), Predictor(live)
+        self._partials = Partials(deployment.uploads)
         self._entries = Allowance(limits.UPLOADS_AN_HOUR, 3600, "uploads of members an hour")
         self._bells: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
         self._version = version("fedfrag")
@@ -57,6 +59,7 @@ class Calls:
                 version=self._version,
                 study_hash=self._store.study.hash,
                 members=() if site is None else sorted(self._store.members_of(site)),
+                removed=() if site is None else sorted(self._store.removed(site)),
                 certificate=await _on(self._storing, self._renew, caller) if is_due else b"",
             )
 
@@ -101,13 +104,11 @@ class Calls:
         whole = self._partials.add(holder.as_site(), chunk)
         if isinstance(whole, int):
             return proto.Receipt(outcome=proto.Receipt.INCOMPLETE, offset=whole)
-        what, outcome = inbox.receive(self._deployment, holder, whole, on_entry=self._expect)
+        what, outcome = inbox.receive(
+            self._deployment, holder, whole, on_entry=lambda entry: self._entries.spend(entry.site)
+        )
         log.info('From "%s" (site %d): %s, %d bytes, %s.', holder.name, holder.site, what, len(whole), outcome)
         return proto.Receipt(outcome=proto.Receipt.OUTDATED if outcome == "outdated" else proto.Receipt.STORED)
-
-    def _expect(self, entry: Entry) -> None:
-        self._entries.spend(entry.site)
-        self._predictor.expect(entry)
 
 
 class Health(health.aio.HealthServicer):

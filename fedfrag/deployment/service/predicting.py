@@ -1,6 +1,7 @@
 """Answering for images from the pool as it is at that moment."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,59 +11,36 @@ from fedfrag.data.images import Pixels
 from fedfrag.deployment import limits
 from fedfrag.deployment.v1.study_pb2 import Images, Prediction, Predictions
 from fedfrag.errors import FedfragError, suggestion
-from fedfrag.learners.voter import Voter
-from fedfrag.pool import rules
-from fedfrag.pool.store import Entry, Store
-from fedfrag.pool.vote import Vote, resolve
+from fedfrag.pool import answers, rules
+from fedfrag.pool.live import Live
+from fedfrag.study import Study
 
 # Pillow knows many more, and hands some to other programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
 
 
 class Predictor:
-    """For one thread, but for `expect`."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._vote: Vote | None = None
-        self._state: object = None
-        self._arrived: dict[int, dict[str, Voter]] = {}
-
-    def expect(self, entry: Entry) -> None:
-        """Keep the voters that a site's checks have built, since building them is most of a vote's start."""
-        self._arrived[entry.site] = entry.voters
+    def __init__(self, live: Live) -> None:
+        self._live = live
 
     def __call__(self, images: Images) -> Predictions:
-        known = [*rules.RULES, rules.STACKED]
-        if images.rule and images.rule not in known:  # module:function would run the caller's choice of code
-            raise FedfragError(f'The server has no rule "{images.rule}". {suggestion(images.rule, known, "rules")}')
-        pixels, vote, classes = self._pixels(images), self._current(), self._store.study.classes
-        rule = images.rule or vote.default_rule
-        tally = vote(pixels, resolve(rule))
-        found = [
-            Prediction(label=classes[row.argmax()], probabilities=row.tolist(), agreement=agreement)
-            for row, agreement in zip(tally.probabilities[rule], tally.agreement.tolist(), strict=True)
-        ]
-        notes = () if images.rule else vote.snapshot.notes()
+        rule, pixels, vote = built_in(images.rule), self._pixels(images), self._live.vote()
+        threshold = images.threshold if images.HasField("threshold") else None
+        found = answers.predictions(vote, pixels, [None] * len(pixels), rule, threshold, images.early)
+        sent = [
+            Prediction(
+                label=one.label, probabilities=one.probabilities.values(), agreement=one.agreement,
+                calibrated=one.calibrated, abstained=one.abstained, asked=one.asked,
+            )
+            for one in found
+        ]  # fmt: skip
         return Predictions(
-            predictions=found, classes=classes, rule=rule, pool_version=vote.snapshot.version, notes=notes
-        )
-
-    def _current(self) -> Vote:
-        with self._store.reading():
-            version = self._store.version()
-            state = version, self._store.stack_progress(version), self._store.is_stacked(), self._store.study
-            if self._vote and state == self._state:
-                return self._vote
-            snapshot = self._store.snapshot()
-        ready = dict(self._vote.voters if self._vote else {})
-        for voters in list(self._arrived.values()):
-            ready |= voters
-        self._vote, self._state = Vote(snapshot, self._store.study, ready=ready), state
-        return self._vote
+            predictions=sent, classes=vote.study.classes, rule=found[0].rule, pool_version=vote.snapshot.version,
+            notes=answers.notes(vote, rule),
+        )  # fmt: skip
 
     def _pixels(self, images: Images) -> Pixels:
-        study, raw = self._store.study, images.pixels
+        study, raw = self._live.store.study, images.pixels
         shape = study.channels, *study.image_size
         count, rest = divmod(len(raw), int(np.prod(shape)))
         if rest or bool(count) == bool(images.files):
@@ -71,12 +49,21 @@ class Predictor:
             raise FedfragError(f"A call takes at most {limits.IMAGES_A_CALL:,} images. Send them in several.")
         if count:
             return np.frombuffer(raw, np.uint8).reshape(count, *shape)
-        files = [Encoded(f"File {number}", content) for number, content in enumerate(images.files, 1)]
-        if sum(map(_pixel_count, files)) > limits.PIXELS_A_CALL:
-            raise FedfragError(
-                f"A call's files may have {limits.PIXELS_A_CALL:,} pixels in all. Send fewer or smaller."
-            )
-        return decode(files, study)
+        return decode_sent([Encoded(f"File {n}", content) for n, content in enumerate(images.files, 1)], study)
+
+
+def built_in(rule: str | None) -> str | None:
+    known = [*rules.RULES, rules.STACKED]
+    if rule and rule not in known:  # module:function would run the caller's choice of code
+        raise FedfragError(f'The server has no rule "{rule}". {suggestion(rule, known, "rules")}')
+    return rule or None
+
+
+def decode_sent(files: Sequence[Encoded], study: Study) -> Pixels:
+    """Files from another machine, of which the formats and sizes are checked first."""
+    if sum(map(_pixel_count, files)) > limits.PIXELS_A_CALL:
+        raise FedfragError(f"A call's files may have {limits.PIXELS_A_CALL:,} pixels in all. Send fewer or smaller.")
+    return decode(files, study)
 
 
 def _pixel_count(file: Encoded) -> int:

@@ -1,4 +1,4 @@
-"""The server's life: taking the study, listening, and stopping."""
+"""The gRPC service's life: listening, and stopping."""
 
 import asyncio
 import sqlite3
@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -22,9 +21,8 @@ from fedfrag.deployment.service.gate import log
 from fedfrag.deployment.service.metrics import Metrics
 from fedfrag.deployment.v1.study_pb2_grpc import add_StudyServicer_to_server
 from fedfrag.errors import FedfragError
-from fedfrag.files import alone_with
-from fedfrag.pool.store import POOL_FILE, STUDY_FILE
-from fedfrag.study import Study
+from fedfrag.pool.live import Live
+from fedfrag.pool.store import POOL_FILE
 
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
@@ -36,44 +34,38 @@ _OPTIONS = {
     "grpc.keepalive_time_ms": 120_000,
     "grpc.http2.min_ping_interval_without_data_ms": 1000 * limits.PING_SECONDS // 2,
 }
-_LOOK_SECONDS = 0.2  # for what other commands have changed
+LOOK_SECONDS = 0.2  # for what other commands have changed
 _GRACE_SECONDS = 2
 
 
-def serve(
-    study: str | Path,
-    *,
-    listen: str | None = None,
-    metrics: str | None = None,
-    stop: threading.Event | None = None,
-    on_ready: Callable[[], None] = lambda: None,
+def serve_sites(
+    deployment: Deployment,
+    live: Live,
+    listen: str | None,
+    metrics: str | None,
+    stop: threading.Event,
+    on_ready: Callable[[], None],
+    look: Callable[[], None],
 ) -> None:
-    """Serve a study until `stop` is set. It logs to the logger "fedfrag.server".
-
-    `listen` defaults to all interfaces, IPv4 and IPv6, and the port of the latest invitation.
-    """
-    deployment = Deployment(study)
+    """Until `stop` is set. `look` is called several times a second."""
     with deployment.store.reading() as db:
         invited = roster.addresses(db)
     address = Address.parse(listen) if listen else Address("::", invited[-1].port if invited else limits.DEFAULT_PORT)
     with ExitStack() as stack:
-        stack.enter_context(
-            alone_with(deployment.folder, f"Another server is serving {deployment.folder}. Stop it first.")
-        )
         # While one connection stays open, SQLite keeps its log and index, and reads need no room on the disk.
         stack.enter_context(closing(sqlite3.connect(deployment.folder / POOL_FILE))).execute("PRAGMA user_version")
         measured = Metrics(deployment.store)
         if metrics:
             stack.enter_context(_shown(measured, Address.parse(metrics)))
         storing, predicting = (stack.enter_context(ThreadPoolExecutor(threads)) for threads in (2, 1))
-        calls = Calls(deployment, measured, storing, predicting)
-        asyncio.run(_run(deployment, calls, address, stop or threading.Event(), on_ready))
-    log.info("Stopped.")
+        calls = Calls(deployment, live, measured, storing, predicting)
+        asyncio.run(_run(deployment, calls, address, stop, on_ready, look))
 
 
 async def _run(
-    deployment: Deployment, calls: Calls, address: Address, stop: threading.Event, on_ready: Callable[[], None]
-) -> None:
+    deployment: Deployment, calls: Calls, address: Address, stop: threading.Event, on_ready: Callable[[], None],
+    look: Callable[[], None],
+) -> None:  # fmt: skip
     server, health = grpc.aio.server(options=list(_OPTIONS.items())), Health(calls.gate)
     add_StudyServicer_to_server(calls, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
@@ -87,30 +79,16 @@ async def _run(
     try:
         log.info("Serving %s on %s, at pool version %d.", deployment.folder, address, deployment.store.version())
         on_ready()
-        follow_edits = _follower(deployment)
         while not stop.is_set():
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(LOOK_SECONDS)
             try:
                 calls.ring()
-                follow_edits()
-            except (FedfragError, OSError) as error:
+            except FedfragError as error:
                 log.error("%s", error)
+            look()
     finally:
         await health.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
-
-
-def _follower(deployment: Deployment) -> Callable[[], None]:
-    """A function that takes up each edit of the study file once."""
-    path, seen = deployment.folder / STUDY_FILE, b""
-
-    def follow() -> None:
-        nonlocal seen
-        if (content := path.read_bytes()) != seen:
-            seen = content
-            deployment.adopt(Study.read(path))
-
-    return follow
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What is about to leave a site, read from the very bytes that would be sent."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import safetensors.numpy
@@ -7,7 +8,7 @@ import safetensors.numpy
 from fedfrag.federation import wire
 from fedfrag.federation.strategies import files_in
 from fedfrag.member import Member
-from fedfrag.study import Study
+from fedfrag.study import FEWEST_IMAGES, Study
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Disclosure:
-    what: str  # "members", "stack" or "fedavg"
+    what: str  # "members", "stack", "evaluate" or "fedavg"
     bytes: int
     tensors: list[Tensor]
     class_counts: dict[str, int]
@@ -49,6 +50,16 @@ def of_sums(reply: bytes, study: Study) -> Disclosure:
     }
     tensors = [Tensor(name, array.shape, array.nbytes) for name, array in sorted(arrays.items())]
     return Disclosure("stack", len(reply), tensors, counts, "")
+
+
+def of_counts(reply: bytes, study: Study) -> Disclosure:
+    arrays = safetensors.numpy.load(files_in(wire.decode(reply))[0])
+    counts: Counter[str] = Counter()
+    for label, _, images in arrays["confusion"].tolist():
+        counts[study.classes[label] if label >= 0 else "(rare classes together)"] += images
+    tensors = [Tensor(name, array.shape, array.nbytes) for name, array in sorted(arrays.items())]
+    few = (f"All counts are zero, as this site holds out fewer than {FEWEST_IMAGES} images.",) * (not counts)
+    return Disclosure("evaluate", len(reply), tensors, dict(counts), "", few)
 
 
 def of_round(reply: bytes, rounds: int) -> Disclosure:

@@ -32,7 +32,7 @@ class Joined:
     members: list[str]  # their ids
     trained: bool  # in this call
     upload: Disclosure
-    outcome: str = "not sent"  # or "sent", "held already", "written"
+    outcome: str = "not sent"  # or "sent", "held already", "removed", "written"
     answered: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # the reason, by request
 
@@ -147,9 +147,14 @@ def _members(node: Node | None, memory: Memory, dry_run: bool, report: Report) -
 
 def _send(link: Link, reply: bytes, result: Joined, agrees: Confirm, report: Report) -> None:
     try:
-        held = sorted(link.hello().members)
+        welcome = link.hello()
+        held, wanted = set(welcome.members), set(result.members) - set(welcome.removed)
+        if left_out := len(result.members) - len(wanted):
+            report(f"The coordinator has removed {left_out} of these {len(result.members)} members from the pool.")
         replacing = "They replace this site's members in the pool, so any stacking must be done again."
-        if held == result.members:
+        if not wanted:
+            result.outcome = "removed"
+        elif held == wanted:
             result.outcome = "held already"
         elif agrees(replace(result.upload, warnings=(replacing,) * bool(held) + result.upload.warnings)):
             link.upload(reply)

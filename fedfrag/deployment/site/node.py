@@ -46,8 +46,9 @@ class Node:
         return folder
 
     @property
-    def training(self) -> Images:
-        return read_fragment(self._fragments, 0)[0]
+    def parts(self) -> tuple[Images, Images]:
+        """The images that it trains on, and those that it holds out."""
+        return read_fragment(self._fragments, 0)
 
     def train_members(self) -> bytes:
         content = RecordDict({"request": training_request(self._study)})

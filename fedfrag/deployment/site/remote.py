@@ -25,25 +25,29 @@ class RemotePool:
         self._link.hello()
 
     def predict(
-        self, images: OneImage | Iterable[OneImage | NDArray[Any]], rule: str | None = None
+        self,
+        images: OneImage | Iterable[OneImage | NDArray[Any]],
+        rule: str | None = None,
+        *,
+        threshold: float | None = None,
+        early: bool = False,
     ) -> list[Prediction]:
         """As `Pool.predict`. The images are resized here, and their pixels go to the server."""
         pixels, paths = read_images(images, self.study)
         size = min(limits.IMAGES_A_CALL, max(1, limits.CALL_BYTES // 4 // pixels[0].nbytes))
         found = []
         for start in range(0, len(pixels), size):
-            answers = self._link.predict(Images(pixels=pixels[start : start + size].tobytes(), rule=rule))
+            some = pixels[start : start + size].tobytes()
+            answers = self._link.predict(Images(pixels=some, rule=rule, threshold=threshold, early=early))
             self.notes = tuple(map(printable, answers.notes))
             found += [
                 Prediction(
-                    path,
-                    one.label,
-                    dict(zip(self.study.classes, one.probabilities, strict=True)),
-                    one.agreement,
-                    answers.rule,
+                    path, None if one.abstained else one.label,
+                    dict(zip(self.study.classes, one.probabilities, strict=True)), one.agreement, answers.rule,
+                    answers.pool_version, one.calibrated, one.abstained or None, one.asked,
                 )
                 for path, one in zip(paths[start : start + size], answers.predictions, strict=True)
-            ]
+            ]  # fmt: skip
         return found
 
     def close(self) -> None:

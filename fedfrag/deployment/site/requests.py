@@ -12,14 +12,14 @@ from fedfrag.deployment.site import disclosure, ledger
 from fedfrag.deployment.site.disclosure import Disclosure
 from fedfrag.deployment.site.node import Node
 from fedfrag.errors import FedfragError, printable
-from fedfrag.federation import averaging, wire
-from fedfrag.federation.strategies import Stacking
+from fedfrag.federation import averaging, examining, wire
+from fedfrag.federation.strategies import Evaluating, Stacking
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
-from fedfrag.pool import committee, stacking
+from fedfrag.pool import committee, counts, stacking
 from fedfrag.study import FEWEST_IMAGES, Study
 
-_KINDS = {Stacking.message_type: "stack", "train": "fedavg"}
+_KINDS = {Stacking.message_type: "stack", Evaluating.message_type: "evaluate", "train": "fedavg"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Answerer:
         reply, consent = self._node.answer(encoded), (kind, message.metadata.group_id, rounds)
         if kind == "stack":
             label, is_allowed = kind, self._confirm(disclosure.of_sums(reply, self._study))
+        elif kind == "evaluate":
+            label, is_allowed = kind, self._confirm(disclosure.of_counts(reply, self._study))
         else:
             label = f"fedavg, round {int(str(message.content['config']['server-round']))} of {rounds}"
             is_allowed = consent in self._confirmed or self._confirm(disclosure.of_round(reply, rounds))
@@ -73,7 +75,7 @@ class Answerer:
             raise FedfragError(f"The study in this site's kit does not allow {kind} requests. It takes a new kit.")
         if message.metadata.dst_node_id != self._site or not message.has_content():
             raise FedfragError(f"The request is not for site {self._site}.")
-        rounds = self._check_stack(message) if kind == "stack" else self._check_round(message)
+        rounds = {"stack": self._check_stack, "evaluate": self._check_pool, "fedavg": self._check_round}[kind](message)
         if not ledger.Ledger(self._record, kind).allows(self._marks(kind)):
             each = " of a class" * (kind == "stack")
             raise FedfragError(
@@ -90,6 +92,10 @@ class Answerer:
             Voter(Member.from_bytes(file), self._study).check()
         return 1
 
+    def _check_pool(self, message: Message) -> int:
+        examining.Examined.read(message.content.config_records.get("request", ConfigRecord()), self._study, check=True)
+        return 1
+
     def _check_round(self, message: Message) -> int:
         averaging.checked_state(message.content, self._study)
         config = dict(message.content.config_records.get("config", ConfigRecord()))
@@ -104,5 +110,7 @@ class Answerer:
         return plan.rounds
 
     def _marks_for(self, kind: str) -> ledger.Marks:
-        images = self._node.training
-        return ledger.marks_of(stacking.summed_part(images, len(self._study.classes)) if kind == "stack" else images)
+        (training, held_out), classes = self._node.parts, len(self._study.classes)
+        if kind == "evaluate":
+            return ledger.marks_of(counts.scored_part(held_out, classes))
+        return ledger.marks_of(stacking.summed_part(training, classes) if kind == "stack" else training)

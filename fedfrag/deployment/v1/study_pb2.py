@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fedfrag/deployment/v1/study.proto\x12\nfedfrag.v1\"-\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\"f\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nstudy_hash\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x05 \x01(\x0c\",\n\x04Poll\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\r\x12\x0e\n\x06passed\x18\x02 \x03(\t\"\x17\n\x04Task\x12\x0f\n\x07message\x18\x01 \x01(\x0c\"C\n\x05\x43hunk\x12\x0e\n\x06sha256\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"|\n\x07Receipt\x12,\n\x07outcome\x18\x01 \x01(\x0e\x32\x1b.fedfrag.v1.Receipt.Outcome\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"3\n\x07Outcome\x12\x0e\n\nINCOMPLETE\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0c\n\x08OUTDATED\x10\x02\"5\n\x06Images\x12\r\n\x05\x66iles\x18\x01 \x03(\x0c\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\x0c\n\x04rule\x18\x03 \x01(\t\"~\n\x0bPredictions\x12+\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x16.fedfrag.v1.Prediction\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\x14\n\x0cpool_version\x18\x04 \x01(\x04\x12\r\n\x05notes\x18\x05 \x03(\t\"E\n\nPrediction\x12\r\n\x05label\x18\x01 \x01(\t\x12\x15\n\rprobabilities\x18\x02 \x03(\x01\x12\x11\n\tagreement\x18\x03 \x01(\x01\"R\n\x06Parcel\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08\x63ontents\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"\x1c\n\x08\x43ontents\x12\x10\n\x08messages\x18\x01 \x03(\x0c\x32\xd1\x01\n\x05Study\x12\x32\n\x05Hello\x12\x14.fedfrag.v1.Greeting\x1a\x13.fedfrag.v1.Welcome\x12*\n\x04Pull\x12\x10.fedfrag.v1.Poll\x1a\x10.fedfrag.v1.Task\x12\x30\n\x06Upload\x12\x11.fedfrag.v1.Chunk\x1a\x13.fedfrag.v1.Receipt\x12\x36\n\x07Predict\x12\x12.fedfrag.v1.Images\x1a\x17.fedfrag.v1.Predictionsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fedfrag/deployment/v1/study.proto\x12\nfedfrag.v1\"-\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\"w\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nstudy_hash\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x05 \x01(\x0c\x12\x0f\n\x07removed\x18\x06 \x03(\t\",\n\x04Poll\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\r\x12\x0e\n\x06passed\x18\x02 \x03(\t\"\x17\n\x04Task\x12\x0f\n\x07message\x18\x01 \x01(\x0c\"C\n\x05\x43hunk\x12\x0e\n\x06sha256\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"|\n\x07Receipt\x12,\n\x07outcome\x18\x01 \x01(\x0e\x32\x1b.fedfrag.v1.Receipt.Outcome\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"3\n\x07Outcome\x12\x0e\n\nINCOMPLETE\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0c\n\x08OUTDATED\x10\x02\"j\n\x06Images\x12\r\n\x05\x66iles\x18\x01 \x03(\x0c\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x65\x61rly\x18\x05 \x01(\x08\x42\x0c\n\n_threshold\"~\n\x0bPredictions\x12+\n\x0bpredictions\x18\x01 \x03(\x0b\x32\x16.fedfrag.v1.Prediction\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\x12\x0c\n\x04rule\x18\x03 \x01(\t\x12\x14\n\x0cpool_version\x18\x04 \x01(\x04\x12\r\n\x05notes\x18\x05 \x03(\t\"{\n\nPrediction\x12\r\n\x05label\x18\x01 \x01(\t\x12\x15\n\rprobabilities\x18\x02 \x03(\x01\x12\x11\n\tagreement\x18\x03 \x01(\x01\x12\x12\n\ncalibrated\x18\x04 \x01(\x08\x12\x11\n\tabstained\x18\x05 \x01(\t\x12\r\n\x05\x61sked\x18\x06 \x01(\r\"R\n\x06Parcel\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08\x63ontents\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"\x1c\n\x08\x43ontents\x12\x10\n\x08messages\x18\x01 \x03(\x0c\x32\xd1\x01\n\x05Study\x12\x32\n\x05Hello\x12\x14.fedfrag.v1.Greeting\x1a\x13.fedfrag.v1.Welcome\x12*\n\x04Pull\x12\x10.fedfrag.v1.Poll\x1a\x10.fedfrag.v1.Task\x12\x30\n\x06Upload\x12\x11.fedfrag.v1.Chunk\x1a\x13.fedfrag.v1.Receipt\x12\x36\n\x07Predict\x12\x12.fedfrag.v1.Images\x1a\x17.fedfrag.v1.Predictionsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,27 +34,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETING']._serialized_start=49
   _globals['_GREETING']._serialized_end=94
   _globals['_WELCOME']._serialized_start=96
-  _globals['_WELCOME']._serialized_end=198
-  _globals['_POLL']._serialized_start=200
-  _globals['_POLL']._serialized_end=244
-  _globals['_TASK']._serialized_start=246
-  _globals['_TASK']._serialized_end=269
-  _globals['_CHUNK']._serialized_start=271
-  _globals['_CHUNK']._serialized_end=338
-  _globals['_RECEIPT']._serialized_start=340
-  _globals['_RECEIPT']._serialized_end=464
-  _globals['_RECEIPT_OUTCOME']._serialized_start=413
-  _globals['_RECEIPT_OUTCOME']._serialized_end=464
-  _globals['_IMAGES']._serialized_start=466
-  _globals['_IMAGES']._serialized_end=519
-  _globals['_PREDICTIONS']._serialized_start=521
-  _globals['_PREDICTIONS']._serialized_end=647
-  _globals['_PREDICTION']._serialized_start=649
-  _globals['_PREDICTION']._serialized_end=718
-  _globals['_PARCEL']._serialized_start=720
-  _globals['_PARCEL']._serialized_end=802
-  _globals['_CONTENTS']._serialized_start=804
-  _globals['_CONTENTS']._serialized_end=832
-  _globals['_STUDY']._serialized_start=835
-  _globals['_STUDY']._serialized_end=1044
+  _globals['_WELCOME']._serialized_end=215
+  _globals['_POLL']._serialized_start=217
+  _globals['_POLL']._serialized_end=261
+  _globals['_TASK']._serialized_start=263
+  _globals['_TASK']._serialized_end=286
+  _globals['_CHUNK']._serialized_start=288
+  _globals['_CHUNK']._serialized_end=355
+  _globals['_RECEIPT']._serialized_start=357
+  _globals['_RECEIPT']._serialized_end=481
+  _globals['_RECEIPT_OUTCOME']._serialized_start=430
+  _globals['_RECEIPT_OUTCOME']._serialized_end=481
+  _globals['_IMAGES']._serialized_start=483
+  _globals['_IMAGES']._serialized_end=589
+  _globals['_PREDICTIONS']._serialized_start=591
+  _globals['_PREDICTIONS']._serialized_end=717
+  _globals['_PREDICTION']._serialized_start=719
+  _globals['_PREDICTION']._serialized_end=842
+  _globals['_PARCEL']._serialized_start=844
+  _globals['_PARCEL']._serialized_end=926
+  _globals['_CONTENTS']._serialized_start=928
+  _globals['_CONTENTS']._serialized_end=956
+  _globals['_STUDY']._serialized_start=959
+  _globals['_STUDY']._serialized_end=1168
 # @@protoc_insertion_point(module_scope)

@@ -15,18 +15,20 @@ class Greeting(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "version", "study_hash", "members", "certificate")
+    __slots__ = ("protocol", "version", "study_hash", "members", "certificate", "removed")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STUDY_HASH_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     study_hash: str
     members: _containers.RepeatedScalarFieldContainer[str]
     certificate: bytes
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., study_hash: _Optional[str] = ..., members: _Optional[_Iterable[str]] = ..., certificate: _Optional[bytes] = ...) -> None: ...
+    removed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., study_hash: _Optional[str] = ..., members: _Optional[_Iterable[str]] = ..., certificate: _Optional[bytes] = ..., removed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Poll(_message.Message):
     __slots__ = ("wait_seconds", "passed")
@@ -71,14 +73,18 @@ class Receipt(_message.Message):
     def __init__(self, outcome: _Optional[_Union[Receipt.Outcome, str]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Images(_message.Message):
-    __slots__ = ("files", "pixels", "rule")
+    __slots__ = ("files", "pixels", "rule", "threshold", "early")
     FILES_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    EARLY_FIELD_NUMBER: _ClassVar[int]
     files: _containers.RepeatedScalarFieldContainer[bytes]
     pixels: bytes
     rule: str
-    def __init__(self, files: _Optional[_Iterable[bytes]] = ..., pixels: _Optional[bytes] = ..., rule: _Optional[str] = ...) -> None: ...
+    threshold: float
+    early: bool
+    def __init__(self, files: _Optional[_Iterable[bytes]] = ..., pixels: _Optional[bytes] = ..., rule: _Optional[str] = ..., threshold: _Optional[float] = ..., early: bool = ...) -> None: ...
 
 class Predictions(_message.Message):
     __slots__ = ("predictions", "classes", "rule", "pool_version", "notes")
@@ -95,14 +101,20 @@ class Predictions(_message.Message):
     def __init__(self, predictions: _Optional[_Iterable[_Union[Prediction, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., rule: _Optional[str] = ..., pool_version: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Prediction(_message.Message):
-    __slots__ = ("label", "probabilities", "agreement")
+    __slots__ = ("label", "probabilities", "agreement", "calibrated", "abstained", "asked")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     AGREEMENT_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATED_FIELD_NUMBER: _ClassVar[int]
+    ABSTAINED_FIELD_NUMBER: _ClassVar[int]
+    ASKED_FIELD_NUMBER: _ClassVar[int]
     label: str
     probabilities: _containers.RepeatedScalarFieldContainer[float]
     agreement: float
-    def __init__(self, label: _Optional[str] = ..., probabilities: _Optional[_Iterable[float]] = ..., agreement: _Optional[float] = ...) -> None: ...
+    calibrated: bool
+    abstained: str
+    asked: int
+    def __init__(self, label: _Optional[str] = ..., probabilities: _Optional[_Iterable[float]] = ..., agreement: _Optional[float] = ..., calibrated: bool = ..., abstained: _Optional[str] = ..., asked: _Optional[int] = ...) -> None: ...
 
 class Parcel(_message.Message):
     __slots__ = ("format", "contents", "certificate", "signature")

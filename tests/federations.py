@@ -1,3 +1,5 @@
+"""Fixtures for served studies. pytest loads this as a plugin."""
+
 import contextlib
 import itertools
 import os
@@ -57,6 +59,38 @@ def ready(simulated):
     return [Member.from_bytes(file) for file in Store(Path(simulated.study)).snapshot().files.values()]
 
 
+def serve_on_a_thread(study, **options):
+    stop, started = threading.Event(), queue.Queue()
+
+    def run():
+        try:
+            fedfrag.serve(study, **options, stop=stop, on_ready=lambda: started.put(None))
+        except Exception as error:
+            started.put(error)
+
+    def end():
+        stop.set()
+        thread.join()
+
+    (thread := threading.Thread(target=run)).start()
+    if error := started.get(timeout=60):
+        raise error
+    return end
+
+
+@pytest.fixture
+def host(free_port):
+    """Serves a study folder's page, and gives its address."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(study, interface="127.0.0.1", **options):
+            port = free_port()
+            cleanup.callback(serve_on_a_thread(study, web=f"{interface}:{port}", **options))
+            return f"http://127.0.0.1:{port}"
+
+        yield start
+
+
 class Federation:
     """A study on a free port of the loopback interface, and the usual steps with it."""
 
@@ -71,24 +105,8 @@ class Federation:
 
     def serve(self, **options):
         """Start the server on a thread, and give the function that stops it."""
-        stop, started = threading.Event(), queue.Queue()
-
-        def run():
-            try:
-                fedfrag.serve(
-                    self.folder, **{"listen": self.address} | options, stop=stop, on_ready=lambda: started.put(None)
-                )
-            except Exception as error:
-                started.put(error)
-
-        def end():
-            stop.set()
-            thread.join()
-
-        (thread := threading.Thread(target=run)).start()
+        end = serve_on_a_thread(self.folder, **{"listen": self.address, "web": "off"} | options)
         self._cleanup.callback(end)
-        if error := started.get(timeout=60):
-            raise error
         return end
 
     def link(self, kit, patience=0):

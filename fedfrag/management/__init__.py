@@ -1,0 +1,1 @@
+"""Looking into a pool and changing it, alike for a simulation and a deployment, served or not."""

@@ -1,0 +1,70 @@
+"""`serve`: the web page and its API and, for a deployment, the service that sites join."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+from fedfrag.deployment.service.gate import log
+from fedfrag.deployment.service.serving import LOOK_SECONDS, serve_sites
+from fedfrag.errors import FedfragError
+from fedfrag.files import alone_with
+from fedfrag.management.folder import Folder
+from fedfrag.pool.live import Live
+from fedfrag.pool.store import STUDY_FILE
+from fedfrag.study import Study
+from fedfrag.web.hosting import hosted
+
+NO_WEB = "off"
+
+
+def serve(
+    study: str | Path,
+    *,
+    listen: str | None = None,
+    web: str | None = None,
+    metrics: str | None = None,
+    stop: threading.Event | None = None,
+    on_ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Serve a study until `stop` is set. It logs to the logger "fedfrag.server".
+
+    `listen` defaults to all interfaces, IPv4 and IPv6, and the port of the latest invitation. `web` defaults to
+    127.0.0.1:8471, or a free port if that is taken; "off" serves no page.
+    """
+    folder, stop = Folder(study), stop or threading.Event()
+    store, live, look = folder.store, Live(folder.store), _follower(folder)
+    if not folder.deployment and (metrics or web == NO_WEB):
+        raise FedfragError(f"{store.folder} is a simulation, which has only the web page. Leave out that option.")
+    with (
+        alone_with(store.folder, f"Another server is serving {store.folder}. Stop it first."),
+        nullcontext() if web == NO_WEB else hosted(folder, live, web),
+    ):
+        if folder.deployment:
+            serve_sites(folder.deployment, live, listen, metrics, stop, on_ready, look)
+        else:
+            log.info("%s is a simulation, so no site can join and nothing listens for gRPC.", store.folder)
+            on_ready()
+            while not stop.wait(LOOK_SECONDS):
+                look()
+    log.info("Stopped.")
+
+
+def _follower(folder: Folder) -> Callable[[], None]:
+    """A function that takes up each edit of the study file once."""
+    path, seen = folder.store.folder / STUDY_FILE, b""
+
+    def follow() -> None:
+        nonlocal seen
+        try:
+            if (content := path.read_bytes()) == seen:
+                return
+            seen = content
+            if folder.deployment:
+                folder.deployment.adopt(Study.read(path))
+            else:
+                folder.store.study = Study.read(path)
+        except (FedfragError, OSError) as error:
+            log.error("%s", error)
+
+    return follow

@@ -1,0 +1,1 @@
+"""The web page of a served study, and its HTTP API."""

@@ -1,0 +1,155 @@
+"""The routes. Each calls what the command of the same name calls."""
+
+from dataclasses import dataclass
+from importlib.metadata import version as version_of
+from typing import Annotated
+
+from fastapi import FastAPI, Query, Request
+from fastapi.responses import HTMLResponse, JSONResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.types import ASGIApp
+
+from fedfrag.data.decoding import Encoded
+from fedfrag.data.images import Pixels
+from fedfrag.deployment import limits
+from fedfrag.deployment.service.predicting import built_in, decode_sent
+from fedfrag.errors import FedfragError, NotFound, StorageError
+from fedfrag.management import browsing, editing
+from fedfrag.management.folder import Folder
+from fedfrag.pool import answers, inventory
+from fedfrag.pool.inputs import Prediction
+from fedfrag.pool.live import Live
+from fedfrag.pool.metrics import Evaluation
+from fedfrag.pool.vote import Vote
+from fedfrag.reports import pages
+from fedfrag.reports.overview import Overview, SiteRow
+from fedfrag.web.explaining import Explanation, explain
+from fedfrag.web.guard import Guard, body_of
+
+_ACTOR = "web page"
+_LOGGED = 12
+_IMAGE = {
+    "requestBody": {
+        "description": "One image file: JPEG, PNG, TIFF, BMP, WebP or GIF.",
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+Version = Annotated[int | None, Query(description="A version of the pool.")]
+Rule = Annotated[str | None, Query(description="A built-in rule. By default, stacked or else pairwise.")]
+Threshold = Annotated[float | None, Query(description="Abstain below this probability. By default, the study's.")]
+
+
+@dataclass(frozen=True)
+class State:
+    version: int  # that answers
+    latest: int
+    revision: int  # grows with every entry of the log
+    classes: tuple[str, ...]
+    image_size: tuple[int, int]
+    channels: int
+    threshold: float | None
+
+
+def application(folder: Folder, live: Live, token: str | None) -> ASGIApp:
+    # FastAPI's own pages of documentation would load scripts from another host.
+    app = FastAPI(title="fedfrag", version=version_of("fedfrag"), docs_url=None, redoc_url=None)
+    store, path = folder.store, folder.store.folder
+
+    @app.exception_handler(FedfragError)
+    def refuse(_: Request, error: FedfragError) -> JSONResponse:
+        status = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StorageError) else 400
+        return JSONResponse({"detail": str(error)}, status)
+
+    def shown(version: int | None) -> int:
+        return store.version() if version is None else store.answering(version)
+
+    @app.get("/", include_in_schema=False)
+    def page(version: Version = None) -> HTMLResponse:
+        with store.reading():
+            number = shown(version)
+            overview = Overview.of(store, number, browsing.sites(folder, number))
+            state, events = (
+                pool(),
+                [own for own in inventory.events(store) if own.action != "score"][: -_LOGGED - 1 : -1],
+            )
+        return HTMLResponse(pages.render("served", pool=overview, state=state, events=events))
+
+    @app.get("/api/pool")
+    def pool() -> State:
+        """The study, and the version that answers."""
+        study = store.study
+        with store.reading():
+            numbers = store.answering(), store.version(), store.revision()
+        return State(*numbers, study.classes, study.image_size, study.channels, study.threshold)
+
+    @app.get("/api/sites")
+    def sites(version: Version = None) -> list[SiteRow]:
+        """Who is invited and who has joined, with training images in the order of the classes."""
+        return browsing.sites(folder, shown(version))
+
+    @app.get("/api/members")
+    def members(
+        site: str | None = None,
+        learner: str | None = None,
+        with_class: Annotated[str | None, Query(alias="class")] = None,
+        older_than: Annotated[float | None, Query(description="Days.")] = None,
+        version: Version = None,
+    ) -> list[inventory.MemberInfo]:
+        """The latest version's members that pass every filter."""
+        return browsing.members(
+            path, site=site, learner=learner, with_class=with_class, older_than=older_than, version=version
+        )
+
+    @app.get("/api/members/{member}")
+    def show(member: str) -> browsing.Shown:
+        """One member, also one that has left the pool."""
+        return browsing.show(path, member)
+
+    @app.delete("/api/members/{member}")
+    def remove(member: str) -> editing.Removed:
+        """Take a member out of the next version. `fedfrag pool add STUDY ID` puts it back."""
+        return editing.remove(path, member, actor=_ACTOR)
+
+    @app.get("/api/versions")
+    def versions() -> list[inventory.Version]:
+        """Every version of the pool."""
+        return inventory.versions(store)
+
+    @app.get("/api/log")
+    def log() -> list[inventory.Event]:
+        """The audit log."""
+        return inventory.events(store)
+
+    @app.get("/api/evaluation")
+    def evaluation(version: Version = None) -> Evaluation:
+        """What the sites' counts and any validation set say. 404 until there are some."""
+        return browsing.assess(path, version=version)
+
+    def answer(file: bytes, rule: str | None, threshold: float | None, early: bool) -> tuple[Vote, Pixels, Prediction]:
+        rule, pixels, vote = built_in(rule), decode_sent([Encoded("The file", file)], store.study), live.vote()
+        return vote, pixels, answers.predictions(vote, pixels, [None], rule, threshold, early)[0]
+
+    @app.post("/api/predict", openapi_extra=_IMAGE)
+    async def predict(
+        request: Request, rule: Rule = None, threshold: Threshold = None, early: bool = False
+    ) -> Prediction:
+        """Classify one image. With `early`, only as many members are asked as it needs."""
+        return (await run_in_threadpool(answer, await _image_in(request), rule, threshold, early))[2]
+
+    @app.post("/api/explain", openapi_extra=_IMAGE)
+    async def explain_answer(request: Request, rule: Rule = None, threshold: Threshold = None) -> Explanation:
+        """Classify one image, and give each member's own vote."""
+        file = await _image_in(request)
+        return await run_in_threadpool(lambda: explain(*answer(file, rule, threshold, False), folder.names()))
+
+    if token:
+        app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        app.openapi()["security"] = [{"token": []}]
+    return Guard(app, token)
+
+
+async def _image_in(request: Request) -> bytes:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise FedfragError("Send the image file itself as the body, and no form: curl --data-binary @FILE.")
+    return await body_of(request, limits.CALL_BYTES)

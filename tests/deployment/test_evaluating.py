@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, RecordDict
+
+import fedfrag
+from fedfrag import FedfragError
+from fedfrag.data.splits import held_out
+from fedfrag.deployment import parcels
+from fedfrag.deployment.coordinator.deployment import Deployment
+from fedfrag.federation import examining, wire
+
+
+@pytest.fixture
+def federation(found):
+    own = found(allow="stack,evaluate", study=fedfrag.Settings(held_out=0.3))
+    own.serve()
+    own.sites = [(own.invite(name), own.images(range(400 * n, 400 * n + 400))) for n, name in enumerate("abc")]
+    for site in own.sites:
+        fedfrag.join(*site)
+    return own
+
+
+def test_sites_score_the_pool_on_what_they_held_out(federation, train, test, sample, command):
+    def is_calibrated():
+        [near], [far] = fedfrag.load(federation.folder).predict(test.pixels[:1]), remote.predict(test.pixels[:1])
+        assert near == far and federation.status().calibrated == near.calibrated
+        return near.calibrated
+
+    with fedfrag.connect(federation.invite("ward", predict_only=True)) as remote:
+        assert fedfrag.request(federation.folder, "evaluate").request.owing == ["a", "b", "c"]
+        shown = []
+        assert fedfrag.join(*federation.sites[0], confirm=lambda leaving: not shown.append(leaving)).answered == [
+            "evaluate"
+        ]
+        assert {tensor.name for tensor in shown[0].tensors} == {
+            "confusion",
+            "bins",
+            "lost",
+            "gained",
+            "duties",
+            "growth",
+        }
+        assert not is_calibrated()
+        for site in federation.sites[1:]:
+            fedfrag.join(*site)
+        assert is_calibrated() and federation.status().requests[0].state == "done"
+        options = {"threshold": 0.8, "early": True}
+        assert remote.predict(test.pixels[:40], **options) == fedfrag.load(federation.folder).predict(
+            test.pixels[:40], **options
+        )
+
+        held = train[np.flatnonzero(held_out(train[np.arange(1200)], 0.3, 0))]
+        np.savez("held.npz", x=held.pixels, y=held.labels, classes=sample.classes)
+        report = json.loads(command("evaluate", federation.folder, "--json").stdout)
+        assert report["confusion"] == fedfrag.load(federation.folder).evaluate("held.npz").confusion
+        assert [site["name"] for site in report["by_site"]] == ["a", "b", "c"] and len(report["growth"]) == 3
+        assert report["by_site"][0]["images"] == sum(shown[0].class_counts.values())
+        with pytest.raises(FedfragError, match="Every site that can has scored"):
+            fedfrag.request(federation.folder, "evaluate")
+
+        fedfrag.request(federation.folder, "stack")
+        for site in federation.sites[:2]:
+            fedfrag.join(*site)
+        assert federation.status().rule == "stacked" and not is_calibrated()
+        fedfrag.request(federation.folder, "evaluate")
+        fedfrag.join(*federation.sites[0])
+        assert fedfrag.join(*federation.sites[2]).answered == ["stack"]  # which refits what was being scored
+        assert federation.status().requests[-1].state == "superseded" and not is_calibrated()
+        fedfrag.request(federation.folder, "evaluate")
+        for site in federation.sites:
+            fedfrag.join(*site)
+        assert is_calibrated() and fedfrag.assess(federation.folder).rule == "stacked"
+
+        federation.link(federation.invite("late")).upload(federation.members(3))
+        assert not is_calibrated()
+
+
+def test_a_pinned_version_is_scored_while_others_join(federation):
+    fedfrag.pin(federation.folder, 3)
+    fedfrag.request(federation.folder, "evaluate")
+    federation.link(federation.invite("late")).upload(federation.members(3))
+    for site in federation.sites:
+        assert fedfrag.join(*site).answered == ["evaluate"]
+    assert (federation.status().version, federation.status().calibrated) == (3, True)
+
+
+def test_a_removed_member_does_not_come_back_by_itself(federation, command):
+    [member], (kit, _) = fedfrag.members(federation.folder, site="b"), federation.sites[1]
+    fedfrag.request(federation.folder, "evaluate")
+    fedfrag.remove(federation.folder, member.id)
+    assert federation.status().requests[0].state == "superseded"
+    ran = command("join", kit, "--yes")
+    assert ran.returncode == 1 and "coordinator removed" in ran.stdout
+    fedfrag.join(kit, offline="b.member")
+    assert fedfrag.add(federation.folder, "b.member").outcomes == {"members": "removed"}
+    assert not fedfrag.members(federation.folder, site="b")
+    fedfrag.add(federation.folder, member.id)
+    assert fedfrag.join(kit).outcome == "held already"
+    assert [(own.actor, own.action) for own in fedfrag.audit(federation.folder) if own.version == 2] == [
+        ("site b", "admit")
+    ]
+
+
+def test_a_site_refuses_what_its_study_does_not_allow_and_a_pool_that_is_broken(found, stacked):
+    pool = fedfrag.load(stacked.study).vote.snapshot
+    whole = dict(examining.request(pool, range(8), fedfrag.load(stacked.study).study))
+    cases = [
+        ("stack", {}, "does not allow evaluate"),
+        ("evaluate", {"members": [b"junk"]}, "not a whole member"),
+        ("evaluate", {"members": whole["members"][1:]}, "don't fit together"),
+        ("evaluate", {"stacker": b"junk"}, "don't fit together"),
+        ("evaluate", {"terms": "{}"}, "don't fit together"),
+    ]
+    federations = {allow: found(allow=allow) for allow in ("stack", "evaluate")}
+    sites = {allow: (own.invite("a"), own.images(range(100))) for allow, own in federations.items()}
+    for allow, change, reason in cases:
+        message = wire.lasting(RecordDict({"request": ConfigRecord(whole | change)}), 0, "query.counts", "id")
+        path = federations[allow].folder / "asked"
+        parcels.write(path, [wire.encode(message)], Deployment(federations[allow].folder).authority)
+        assert reason in fedfrag.join(*sites[allow], request=path, dry_run=True).refused["evaluate"]
+    with pytest.raises(FedfragError, match="does not allow evaluate"):
+        fedfrag.request(federations["stack"].folder, "evaluate")

@@ -1,0 +1,43 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fedfrag
+from fedfrag.learners.panel import Opinions, Panel
+
+
+@pytest.fixture(scope="module")
+def voters(simulated):
+    return fedfrag.load(simulated.study).vote.jury.voters
+
+
+@pytest.fixture(scope="module")
+def alone(voters, test):
+    return [Panel([voter])(test.pixels[:400]) for voter in voters]
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 7), min_size=1, max_size=12), st.integers(1, 400), st.integers(1, 3))
+def test_members_say_together_what_they_say_alone(voters, alone, test, places, images, threads):
+    found = Panel([voters[place] for place in places], threads)(test.pixels[:images])
+    expected = Opinions.joined([alone[place] for place in places], axis=1).on(np.arange(images))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no fork.")
+def test_a_forked_process_can_predict(simulated):
+    Path("forks.py").write_text(
+        "import os, sys, numpy, fedfrag\n"
+        "pool, images = fedfrag.load(sys.argv[1]), numpy.zeros((400, 28, 28))\n"
+        "before = pool.predict(images)\n"
+        "if not os.fork():\n"
+        "    os._exit(pool.predict(images) != before)\n"
+        "sys.exit(os.wait()[1] != 0)\n"
+    )
+    assert subprocess.run([sys.executable, "forks.py", simulated.study], timeout=120).returncode == 0

@@ -1,0 +1,126 @@
+import json
+import logging
+import re
+import socket
+from dataclasses import asdict
+from pathlib import Path
+
+import httpx
+import pytest
+
+import fedfrag
+from fedfrag import FedfragError
+from fedfrag.web import hosting
+
+TOKEN = "a token of some length"
+
+
+@pytest.fixture
+def image(class_folders):
+    return next((class_folders / "bag").iterdir())
+
+
+def plain(value):
+    return json.loads(json.dumps(value, default=vars))
+
+
+def test_the_api_gives_what_python_gives(copied, host, image):
+    with httpx.Client(base_url=host(copied)) as web:
+        for options in ({}, {"rule": "soft"}, {"threshold": 1}, {"early": True}):
+            [expected] = fedfrag.load(copied).predict(image, **options)
+            found = web.post("/api/predict", content=image.read_bytes(), params=options).json()
+            assert found == asdict(expected) | {"path": None}
+        explained = web.post("/api/explain", content=image.read_bytes()).json()
+        votes = [ballot["label"] for ballot in explained["ballots"] if ballot["able"]]
+        assert explained["prediction"]["agreement"] == votes.count(explained["prediction"]["label"]) / len(votes)
+        assert web.get("/api/evaluation").json() == plain(fedfrag.assess(copied))
+        assert web.get("/api/log").json() == plain(fedfrag.audit(copied))
+
+        [member] = web.get("/api/members", params={"site": 2}).json()
+        assert (
+            web.delete(f"/api/members/{member['id']}").json()["version"] == web.get("/api/pool").json()["version"] == 9
+        )
+        assert (fedfrag.audit(copied)[-1].actor, web.get("/api/sites").json()[2]["state"]) == ("web page", "removed")
+        found = web.post("/api/predict", content=image.read_bytes()).json()
+        assert (found["version"], found["calibrated"], web.get("/api/evaluation").status_code) == (9, False, 404)
+
+        described = web.get("/openapi.json").json()["paths"]
+        for path in (path for path, calls in described.items() if "get" in calls):
+            assert web.get(path.format(member=member["id"]), params={"version": 8}).status_code == 200
+        assert "requestBody" in described["/api/predict"]["post"]
+
+
+def test_bad_requests_are_refused_with_the_cause(copied, host, image):
+    with httpx.Client(base_url=host(copied)) as web:
+        for options, status, cause in [
+            ({"content": b"text"}, 400, "not an image"),
+            ({"content": image.read_bytes()[:-40]}, 400, "can't be read"),
+            ({"files": {"file": image.read_bytes()}}, 400, "--data-binary"),
+            ({"content": iter([bytes(1_000_000)] * 17)}, 413, "16,000,000 bytes"),
+            ({"content": image.read_bytes(), "params": {"rule": "mine:rule"}}, 400, "no rule"),
+            ({"content": image.read_bytes(), "params": {"threshold": 90}}, 400, "from 0 to 1"),
+        ]:
+            response = web.post("/api/predict", **options)
+            assert (response.status_code, cause in response.json()["detail"]) == (status, True)
+        assert web.get("/api/members/nobody").status_code == web.get("/?version=99").status_code == 404
+
+
+def test_other_sites_and_other_names_are_refused(copied, host):
+    name = fedfrag.members(copied)[0].id
+    with httpx.Client(base_url=host(copied)) as web:
+        for headers in (
+            {"Host": "rebound.example"},
+            {"Host": "127.0.0.1.example"},
+            {"Origin": "http://other.example"},
+            {"Origin": "http://127.0.0.1:1"},
+            {"Origin": "null"},
+            {"Sec-Fetch-Site": "same-site"},
+            {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"},
+        ):
+            for method, path in (("GET", "/"), ("GET", "/api/members"), ("DELETE", f"/api/members/{name}")):
+                assert web.request(method, path, headers=headers).status_code == 403
+        link = web.get("/", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document", "Host": "localhost"})
+        assert link.status_code == 200 and "frame-ancestors 'none'" in link.headers["content-security-policy"]
+    assert len(fedfrag.members(copied)) == 8
+
+
+def test_beyond_loopback_it_takes_the_token(copied, host, caplog):
+    caplog.set_level(logging.INFO)
+    with httpx.Client(base_url=host(copied, interface="0.0.0.0")) as web:
+        token = (copied / "web-token").read_text().strip()
+        assert (
+            token not in caplog.text
+            and "web-token" in caplog.text
+            and (copied / "web-token").stat().st_mode & 0o77 == 0
+        )
+        for path in ("/", "/api/members", "/openapi.json"):
+            assert web.get(path).status_code == web.get(path, headers={"Authorization": "Bearer x"}).status_code == 401
+            assert (
+                web.get(path, headers={"Authorization": f"Bearer {token}", "Host": "pool.example"}).status_code == 200
+            )
+        assert web.post("/", data={"token": "é"}).status_code == 401 and not web.cookies
+        assert web.post("/", data={"token": token}).status_code == 303 and token not in web.cookies.values()
+        assert web.get("/api/members").status_code == 200
+        assert web.get("/api/members", headers={"Origin": "http://other.example"}).status_code == 403
+
+
+def test_a_token_from_the_environment_holds_on_loopback_too(copied, host, monkeypatch):
+    monkeypatch.setenv("FEDFRAG_WEB_TOKEN", "")
+    with pytest.raises(FedfragError, match="16 or more"):
+        host(copied)
+    monkeypatch.setenv("FEDFRAG_WEB_TOKEN", TOKEN)
+    address = host(copied)
+    assert httpx.get(f"{address}/api/pool").status_code == 401
+    assert httpx.get(f"{address}/openapi.json", headers={"Authorization": f"Bearer {TOKEN}"}).json()["security"]
+
+
+def test_the_default_is_loopback_and_gives_way_where_its_port_is_taken(found, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    federation = found()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(hosting, "DEFAULT", hosting.DEFAULT._replace(port=taken.getsockname()[1]))
+        with pytest.raises(FedfragError, match="can't listen"):
+            federation.serve(web=str(hosting.DEFAULT))
+        federation.serve(web=None)
+    [address] = re.findall(r"http://127\.0\.0\.1:\d+", caplog.text)
+    assert "Nobody is invited" in httpx.get(address).text and not Path(federation.folder, "web-token").exists()

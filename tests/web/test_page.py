@@ -1,0 +1,186 @@
+"""The pages, in headless Chromium."""
+
+import base64
+import os
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+
+import fedfrag
+from fedfrag.pool.store import Cost, Store
+
+HOSTILE = "<img src=x onerror=\"document.title='run'\">"
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("It needs chromium and chromedriver.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # as which Chromium can't start its sandbox
+    for flag in ["--headless", "--disable-sync", "--no-proxy-server", *QUIET.split(), *["--no-sandbox"] * is_root]:
+        options.add_argument(flag)
+    options.add_argument("--host-resolver-rules=MAP *.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+            yield driver
+
+
+class Browser:
+    def __init__(self, driver):
+        self.driver, self.open, self.run = driver, driver.get, driver.execute_script
+
+    def texts(self, selector):
+        return self.run("return [...document.querySelectorAll(arguments[0])].map(e => e.innerText ?? '')", selector)
+
+    def press(self, *keys):
+        ActionChains(self.driver).send_keys(*keys).perform()
+
+    def tab_to(self, selector):
+        for _ in range(60):
+            if self.run("return document.activeElement.matches(arguments[0])", selector):
+                return self.driver.switch_to.active_element
+            self.press(Keys.TAB)
+        raise AssertionError(f"The keyboard does not reach {selector}.")
+
+    def drop(self, content):
+        self.run(
+            "const data = new DataTransfer();"
+            "data.items.add(new File([Uint8Array.from(atob(arguments[0]), c => c.charCodeAt(0))], 'dropped'));"
+            "document.body.dispatchEvent(new DragEvent('drop', {dataTransfer: data, bubbles: true}));",
+            base64.b64encode(content).decode(),
+        )
+
+    def complaints(self):
+        """Which include any load from elsewhere, since the page's policy forbids it."""
+        return [entry["message"] for entry in self.driver.get_log("browser")]
+
+
+@pytest.fixture
+def browser(chromium):
+    chromium.get("about:blank")
+    chromium.get_log("browser")
+    return Browser(chromium)
+
+
+@pytest.fixture
+def image(class_folders):
+    return min((class_folders / "trouser").iterdir())
+
+
+def test_the_page_shows_the_pool_and_answers_for_a_dropped_image(browser, host, copied, image, until):
+    browser.open(host(copied))
+    members, scores = fedfrag.members(copied), fedfrag.assess(copied)
+    assert len(browser.texts("#sites .gap")) == sum(10 - len(member.class_counts) for member in members) > 0
+    assert len(browser.texts(".window")) == len(browser.texts(".chart:has([points]) circle")[:8]) == 8
+    assert browser.texts("#accuracy .cell") == [str(count) for row in scores.confusion for count in row]
+    assert f"{100 * members[0].worth:+z.2f}" in browser.texts("#members tbody tr")[0]
+
+    browser.drop(image.read_bytes())
+    [answer] = fedfrag.load(copied).predict(image)
+    assert until(lambda: browser.texts("#answer .figure")) == [answer.label]
+    assert f"{answer.probabilities[answer.label]:.1%}" in browser.texts("#answer")[0]
+    crops = browser.run("return [...document.querySelectorAll('#ballots canvas')].map(c => [c.height, c.width])")
+    assert crops == [[member.window["height"], member.window["width"]] for member in members]
+    assert browser.complaints() == []
+
+    browser.drop(b"no image")
+    until(lambda: "not an image" in browser.texts("#answer")[0])
+    assert not browser.texts("#ballots li")
+
+
+def test_all_of_it_works_by_keyboard(browser, host, copied, image, until):
+    browser.open(host(copied))
+    browser.tab_to("#file").send_keys(str(image))
+    until(lambda: browser.texts("#answer .figure"))
+    browser.tab_to("#threshold")
+    browser.press("100", Keys.ENTER)
+    until(lambda: "below the threshold of 100%" in browser.texts("#answer")[0])
+
+    first = fedfrag.members(copied)[0].id
+    browser.tab_to(".remove")
+    assert browser.run("return document.querySelector('.window.picked').dataset.member") == first
+    browser.press(Keys.ENTER, Keys.ESCAPE, Keys.ENTER, Keys.ENTER)  # neither Escape nor the first button removes it
+    assert len(fedfrag.members(copied)) == 8
+    browser.press(Keys.ENTER, Keys.TAB, Keys.ENTER)
+    until(lambda: f"Removed member {first}" in "".join(browser.texts("#news")))
+    assert len(browser.texts("#members tbody tr")) == 7 and "uncalibrated" in browser.texts("header")[0]
+    assert browser.run("return document.activeElement.id") == "members-title" and browser.complaints() == []
+
+
+def test_names_stay_text_and_the_roster_shows_who_is_missing(browser, host, ready, simulated, image, free_port, until):
+    classes = [f"{HOSTILE}{name}" for name in simulated.setup.classes]
+    study = Path(fedfrag.init("<b>study", classes=classes, image_size=28, channels=1).study)
+    for name in (HOSTILE, "late"):
+        fedfrag.invite(study, name, address=f"127.0.0.1:{free_port()}", out=f"{len(name)}.kit")
+    store, member = Store(study), ready[0]
+    manifest = member.manifest.model_copy(update={"study": store.study.hash})
+    store.admit(0, [type(member)(manifest, member.arrays).to_bytes(0.3)], Cost())
+    browser.open(host(study, listen=f"127.0.0.1:{free_port()}"))
+    browser.drop(image.read_bytes())
+    assert until(lambda: browser.texts("#answer .figure"))[0] in classes
+    assert (browser.texts("#sites tbody th"), browser.texts("#sites .pill")) == (
+        [HOSTILE, "late"],
+        ["joined", "invited"],
+    )
+    browser.tab_to(".remove").click()
+    assert HOSTILE in browser.texts("#confirm-title")[0] and "last voter" in browser.texts("#confirm-last")[0]
+    assert not browser.texts("img[src=x], b") and browser.complaints() == []
+
+
+def test_another_site_can_neither_read_nor_change_anything(browser, host, copied, tmp_path):
+    address, name = host(copied), fedfrag.members(copied)[0].id
+    Path("other").mkdir()
+    Path("other", "index.html").write_text(f'<iframe src="{address}/"></iframe>')
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "other")
+    ) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        for origin in ("other.example", "127.0.0.1"):
+            browser.open(f"http://{origin}:{other.server_port}/")
+            outcomes = browser.run(
+                "const tries = [['/api/members', {}], ['/api/members', {mode: 'no-cors'}],"
+                "  [arguments[1], {method: 'DELETE'}]];"
+                "return Promise.allSettled(tries.map(([path, options]) => fetch(arguments[0] + path, options)))"
+                ".then(all => all.map(one => one.status));",
+                address,
+                f"/api/members/{name}",
+            )
+            assert outcomes == ["rejected"] * 3
+            browser.driver.switch_to.frame(0)
+            assert not browser.texts("#members")
+        other.shutdown()
+    browser.open(address.replace("127.0.0.1", "rebound.example"))
+    assert not browser.texts("#members") and len(fedfrag.members(copied)) == 8
+
+
+def test_signing_in(browser, host, copied, monkeypatch, image, until):
+    monkeypatch.setenv("FEDFRAG_WEB_TOKEN", token := "a token of some length")
+    browser.open(host(copied).replace("127.0.0.1", "pool.example"))
+    browser.tab_to("#token").send_keys("wrong", Keys.ENTER)
+    until(lambda: browser.texts("[role=alert]"))
+    browser.tab_to("#token").send_keys(token, Keys.ENTER)
+    until(lambda: browser.texts("#confirm") and browser.run("return document.readyState") == "complete")
+    browser.drop(image.read_bytes())
+    assert until(lambda: browser.texts("#answer .figure")) == ["Trouser"]
+
+
+def test_the_static_reports(browser, stacked, small):
+    browser.open(Path(stacked.report).as_uri())
+    assert browser.texts(".tiles .figure")[0] == f"{stacked.accuracy:.1%}" and len(browser.texts(".window")) == 8
+    assert sum(int(text) for text in browser.texts("#accuracy .cell")) == 500 and not browser.texts("button, script")
+    result = fedfrag.compare(small, methods="fedfrag", clients=8, epochs=1, workers=2, out="compared")
+    browser.open(Path("compared", "report.html").absolute().as_uri())
+    assert f"{result.methods['fedfrag'].accuracy:.1%}" in browser.texts("#methods tbody tr")[0]
+    assert browser.run("return document.querySelector('.plot').naturalWidth") > 500
+    assert len(browser.texts("#sites tbody tr")) == 8 and browser.complaints() == []
