@@ -10,10 +10,11 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# Flower and ONNX Runtime report to their makers unless these are set before they load.
+# Flower, ONNX Runtime and the model hub's client report to their makers unless these are set before they load.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from fedfrag.deployment.coordinator.backups import backup, restore
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from fedfrag.deployment.site.joining import join
     from fedfrag.deployment.site.remote import RemotePool, connect
     from fedfrag.errors import FedfragError
+    from fedfrag.learners.registry import list_learners
     from fedfrag.management.browsing import assess, audit, members, show, versions
     from fedfrag.management.editing import add, pin, remove, rollback
     from fedfrag.management.validating import calibrate, prune
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from fedfrag.serving import serve
     from fedfrag.simulation.compare import compare
     from fedfrag.simulation.simulate import simulate
+    from fedfrag.simulation.sweeps.sweep import sweep
     from fedfrag.study import Settings
 
 __all__ = [
@@ -51,6 +54,7 @@ __all__ = [
     "init",
     "invite",
     "join",
+    "list_learners",
     "load",
     "members",
     "pin",
@@ -64,6 +68,7 @@ __all__ = [
     "show",
     "simulate",
     "status",
+    "sweep",
     "versions",
     "withdraw",
 ]
@@ -84,6 +89,7 @@ _HOMES = {
     "init": "deployment.coordinator.founding",
     "invite": "deployment.coordinator.inviting",
     "join": "deployment.site.joining",
+    "list_learners": "learners.registry",
     "load": "pool.prediction",
     "members": "management.browsing",
     "pin": "management.editing",
@@ -97,6 +103,7 @@ _HOMES = {
     "show": "management.browsing",
     "simulate": "simulation.simulate",
     "status": "deployment.coordinator.status",
+    "sweep": "simulation.sweeps.sweep",
     "versions": "management.browsing",
     "withdraw": "management.withdrawal",
 }

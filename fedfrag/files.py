@@ -3,21 +3,34 @@
 import json
 import os
 import tempfile
+import threading
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import click
 
 from fedfrag.errors import FedfragError
 
 PARTIAL = ".partial"
 
 
+def cache_folder() -> Path:
+    """For what can be fetched or made again."""
+    return Path(os.environ.get("FEDFRAG_CACHE") or Path.home() / ".cache" / "fedfrag").expanduser()
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("FEDFRAG_STATE") or click.get_app_dir("fedfrag", roaming=False)).expanduser()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}{PARTIAL}")
     yield partial
     partial.replace(path)
 
@@ -71,6 +84,19 @@ def read_at_most(path: Path, most: int, what: str) -> bytes:
     except OSError as error:
         raise FedfragError(f"{path} can't be read ({error.strerror}). Name {what}.") from error
     raise FedfragError(f"{path} has more than {most:,} bytes, so it is not {what}. Check the path.")
+
+
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise FedfragError(f"{path} can't be read ({error.strerror}). Name a TOML {kind} file.") from error
+    except UnicodeDecodeError as error:
+        raise FedfragError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise FedfragError(
+            f'{path} is not valid TOML: {error}. Lines look like epochs = 10 or window = "18-22".'
+        ) from error
 
 
 def write_json(path: Path, value: object) -> None:

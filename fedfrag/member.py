@@ -91,7 +91,9 @@ class Member:
                 "If a newer fedfrag wrote it, upgrade."
             ) from None
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise FedfragError(f"This is not a whole member file ({error}). Send it again.") from error
+            raise FedfragError(
+                f"This is not a whole member file ({error}). Check the file, or send it again."
+            ) from error
         return cls(Manifest(**header.model_dump(exclude={"format", "rounded"})), arrays)
 
 

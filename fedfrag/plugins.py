@@ -1,32 +1,42 @@
 """Loading the user's own code, named as `module:name` or `file.py:name`."""
 
-import runpy
+import linecache
 import sys
 from collections.abc import Container
 from importlib import import_module
 from itertools import chain, count
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fedfrag.errors import FedfragError
 
 
-def load_object(spec: str) -> Any:
+def load_object(spec: str, folder: Path | None = None) -> Any:
+    """A module is also looked for in `folder`, by default the working one, which a console script would not do."""
     source, _, name = spec.rpartition(":")
-    # A console script, unlike `python`, does not look in the working folder.
-    sys.path.append(str(Path.cwd()))
+    sys.path.append(place := str(folder or Path.cwd()))
     try:
-        names = runpy.run_path(source) if source.endswith(".py") else vars(import_module(source))
+        names = vars(_run(Path(source)) if source.endswith(".py") else import_module(source))
     except Exception as error:
         raise FedfragError(
             f"{spec} could not be loaded ({type(error).__name__}: {error}). "
             "Write module:name or path/to/file.py:name, and check that the file runs."
         ) from error
     finally:
-        sys.path.remove(str(Path.cwd()))
+        sys.path.remove(place)
     if name not in names:
         raise FedfragError(f'{source} has nothing called "{name}". Check the name after the colon.')
     return names[name]
+
+
+def _run(path: Path) -> ModuleType:
+    """As a module that stays loaded, so that the source of its classes can be found."""
+    module = ModuleType(f"fedfrag_plugin_{len(sys.modules)}")
+    module.__file__, sys.modules[module.__name__] = str(path.absolute()), module
+    linecache.checkcache(module.__file__)
+    exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+    return module
 
 
 def unused_name(given: object, taken: Container[str]) -> str:

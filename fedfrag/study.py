@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -10,11 +9,14 @@ import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from fedfrag.errors import FedfragError, suggestion
+from fedfrag.files import read_toml
 
 MAX_SIDE = 1024
 MAX_CLASSES = 1000
 FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
 POLICY = {"allow", "trusted_sites", "threshold"}  # the settings that have no bearing on training
+VARIATION = {"flip", "flip_vertical", "shift", "rotate", "shear", "zoom", "jitter"}  # of the training images
+_LONGEST_SIDES = {"pretrained": 224, "cnn3": 150}
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(lambda v: _sides(str(v)) if isinstance(v, int | str) else v)]
@@ -46,11 +48,16 @@ class Settings(BaseModel):
     members_per_site: Slots | None = None
     learners: Names = ("cnn",)
     normalization: Literal["batch", "group"] = "batch"
+    width: float | None = Field(default=None, ge=0.1, le=32)
     epochs: Epochs | None = None
     batch_size: int = Field(default=64, ge=2, le=4096)
     learning_rate: float = Field(default=0.15, gt=0, le=10)
     flip: bool | None = None
+    flip_vertical: bool | None = None
     shift: Shift | None = None
+    rotate: float | None = Field(default=None, ge=0, le=180)
+    shear: float | None = Field(default=None, ge=0, le=45)
+    zoom: float | None = Field(default=None, ge=0, le=0.5)
     jitter: float | None = Field(default=None, ge=0, le=0.5)
     rounding: float = Field(default=0.3, ge=0, le=2)
     held_out: float = Field(default=0.05, ge=0, le=0.5)
@@ -100,22 +107,17 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise FedfragError(f"{path} can't be read ({error.strerror}). Name a TOML study file.") from error
-        except UnicodeDecodeError as error:
-            raise FedfragError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-        except tomllib.TOMLDecodeError as error:
-            raise FedfragError(
-                f'{path} is not valid TOML: {error}. Lines look like epochs = 10 or window = "18-22".'
-            ) from error
-        return cls.checked(values, str(path))
+        return cls.checked(read_toml(path, "study"), str(path))
 
     @staticmethod
     def given(study: "str | Path | Settings | None") -> "Settings":
         """What a caller means by `study=`: settings, their file, or the defaults."""
         return Settings.read(Path(study).expanduser()) if isinstance(study, str | Path) else study or Settings()
+
+    @property
+    def longest_side(self) -> int:
+        """To which larger images are shrunk, unless `image_size` says otherwise."""
+        return max(_LONGEST_SIDES.get(name.partition(":")[0], 64) for name in self.learners)
 
     def with_options(self, **options: object) -> Self:
         """A copy in which each option that is not None replaces the setting of its name."""
@@ -124,7 +126,7 @@ class Settings(BaseModel):
 
 
 class Study(Settings):
-    """Settings with nothing left open, but for a `jitter` or `threshold` of None, which is none."""
+    """Settings with nothing left open, but where None means none, or a `width` of 1."""
 
     classes: Names
     image_size: Size

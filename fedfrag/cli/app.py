@@ -113,6 +113,26 @@ def compare(
 
 
 @app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", show_default=False)],
+    dataset: Annotated[str | None, typer.Option(help="In place of the file's.", metavar="NAME|PATH")] = None,
+    epochs: Annotated[int | None, typer.Option(help="In place of the file's.")] = None,
+    workers: o.Workers = None,
+    device: o.Device = "auto",
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Run a grid of simulations, with repeats."""
+    from fedfrag.cli import printing
+
+    with printing.progress_bars() as progress:
+        result = fedfrag.sweep(
+            file, dataset=dataset, epochs=epochs, out=out, workers=workers, device=device, progress=progress
+        )
+    printing.show(result, printing.sweep, json)
+
+
+@app.command()
 def predict(
     study: Annotated[Path, typer.Argument(help="A study folder, or the kit for a served one.", show_default=False)],
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.", show_default=False)],
@@ -125,6 +145,8 @@ def predict(
     """Classify images by a study's pool."""
     from fedfrag.cli import printing
 
+    if study.is_file() and (images[-1] / "study.toml").is_file():
+        raise FedfragError(f"The study comes first: fedfrag predict {images[-1]} {study}")
     if study.is_file() and version is not None:
         raise FedfragError("A server answers from the version that its coordinator chose. Leave out --version.")
     with fedfrag.connect(study) if study.is_file() else nullcontext(fedfrag.load(study, version)) as voting:
@@ -155,6 +177,22 @@ def evaluate(
     else:
         found = fedfrag.assess(study, threshold=threshold, version=version)
     printing.show(found, printing.evaluation, json)
+
+
+@app.command()
+def learners(
+    own: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Your own modules, to allow on this machine.", metavar="[FILE.py:CLASS]...", show_default=False
+        ),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """List the learners, and add your own."""
+    from fedfrag.cli import printing
+
+    printing.show(fedfrag.list_learners(*own or ()), lambda found: printing.table(list(found.items()), left=2), json)
 
 
 app.add_typer(managing.app)

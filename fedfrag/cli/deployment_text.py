@@ -44,6 +44,7 @@ def founded(result: Founded) -> None:
     print(
         f"Made {result.study}, for {colour} images of {height}x{width}. Classes: {listing(study['classes'], 12)}.",
         f"Members a site: {study['members_per_site']}. Epochs: {study['epochs']}. {_allowed(study['allow'])}",
+        *result.notes,
         "Each kit holds a copy of study.toml, so make any change to it before `fedfrag invite`.",
         sep="\n",
     )

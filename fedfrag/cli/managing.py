@@ -50,6 +50,8 @@ def show(
     from fedfrag.cli import pool_text as text
 
     text.show(fedfrag.show(study, member, save=save), text.member, json)
+    if save and not json:
+        print(f"\nWrote {save}.")
 
 
 @pool.command()

@@ -80,6 +80,7 @@ def member(m: Shown) -> None:
 def added(result: Added) -> None:
     outcomes = "; ".join(f"{what} {_OUTCOMES.get(outcome, outcome)}" for what, outcome in result.outcomes.items())
     print(f"From {_site(result.name, result.site)}: {outcomes}. The pool is at version {result.version}.")
+    lines(*result.notes)
 
 
 def asking(preview: Callable[[T], None], question: str, yes: bool, json: bool) -> Callable[[T], bool]:
@@ -157,7 +158,7 @@ def versions(found: Sequence[Version]) -> None:
 
 
 def events(found: Sequence[Event]) -> None:
-    rows = [(event.made, event.actor or "-", event.action, event.version, event.detail) for event in found]
+    rows = [(event.made, event.actor or "-", event.action, event.version, _detail(event)) for event in found]
     table([("Time", "By", "Action", "Version", "Detail"), *rows], left=5)
 
 
@@ -167,6 +168,11 @@ def exported(result: Exported) -> None:
         f"rule {result.rule}, {calibration(result.calibrated)}, threshold {result.threshold:g}.",
         *result.notes,
     )
+
+
+def _detail(event: Event) -> str:
+    ids = {"in": event.entered, "out": event.left}
+    return "; ".join([event.detail, *(f"{way}: {listing(own, 5)}" for way, own in ids.items() if own)])
 
 
 def _site(name: str | None, number: int) -> str:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, TypeVar
 from rich.cells import cell_len
 
 from fedfrag.errors import listing, printable
-from fedfrag.reports.units import calibration, percent, size
+from fedfrag.reports.units import calibration, percent, points, size
 
 if TYPE_CHECKING:
     from fedfrag.pool.inputs import Prediction
     from fedfrag.pool.metrics import Evaluation, Interval
     from fedfrag.reports.comparison import Comparison
     from fedfrag.reports.setup import Setup
+    from fedfrag.reports.sweep import Sweep
     from fedfrag.simulation.simulate import Simulation
 
 T = TypeVar("T")
@@ -110,6 +111,35 @@ def comparison(result: Comparison) -> None:
     print(f"\nTook {result.seconds:.0f} s. report.html, the tables and the plot are in {result.folder}")
 
 
+def sweep(result: Sweep) -> None:
+    lines(f"{result.dataset}. Epochs: {result.epochs}. Repeats: {len(result.settings[0].repeats)}.", *result.notes, "")
+    first, *others = result.settings[0].rules
+    rows = [
+        (
+            own.point.label(), percent(own.accuracy, own.accuracy_spread),
+            *(percent(own.rules[name]) for name in others), percent(own.mean_member), percent(own.full_model),
+            f"{own.training_cpu_seconds:.0f} s",
+        )
+        for own in result.settings
+    ]  # fmt: skip
+    table([("Setting", first, *others, "Mean member", "Full model", "Training CPU"), *rows])
+    steps = [
+        (
+            f"{own.axis} {own.start} to {own.end}",
+            own.others,
+            points(own.accuracy_gain),
+            f"{own.added_milliseconds / 1000:+.1f}",
+            f"{own.score:.2f}",
+        )
+        for own in result.steps
+    ]
+    if steps:
+        print()
+        table([("Step", "At", "Points", "CPU seconds", "S"), *steps], left=2)
+        print("S = 1,000 x the gain in accuracy, as a fraction, / e^(added milliseconds of training CPU / 100,000).")
+    print(f"\nTrained {result.trained_members} members in {result.seconds:.0f} s. Tables and plots: {result.folder}")
+
+
 def predictions(found: list[Prediction]) -> None:
     rows = [
         (p.path, p.label or "(abstains)", percent(max(p.probabilities.values())), percent(p.agreement)) for p in found
@@ -117,6 +147,8 @@ def predictions(found: list[Prediction]) -> None:
     table([("Image", "Label", "Probability", "Agreement"), *rows], left=2)
     lines(*(f"No answer for {p.path}: {p.abstained}" for p in found if p.abstained))
     state = calibration(all(p.calibrated for p in found))
+    if any(p.calibrated != found[0].calibrated for p in found):
+        state = "uncalibrated where it stopped early, as too few held-out images did"
     print(f"Pool version {found[0].version}, rule {found[0].rule}, {state}.", file=sys.stderr)
 
 

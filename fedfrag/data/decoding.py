@@ -16,7 +16,7 @@ from fedfrag.data.images import Pixels, allocate
 from fedfrag.errors import FedfragError
 from fedfrag.study import Settings
 
-DEFAULT_LONGEST_SIDE = 64
+_SMALL_SIDE = 64
 _LOOKED_AT = 64  # images from which the size and channels are chosen
 
 
@@ -34,29 +34,34 @@ Source = Path | Encoded | Image.Image | Pixels  # as pixels: (channels, height, 
 Files = Sequence[Source]
 
 
-def decode(sources: Files | Pixels, settings: Settings) -> Pixels:
-    """Pixels of the size and channels in `settings`, or of those that suit the images where it has none."""
+def shape_for(sources: Files | Pixels, settings: Settings) -> tuple[int, int, int]:
+    """The channels and size in `settings`, or those that suit the images where it has none."""
     size, channels = settings.image_size, settings.channels
     if size is None or channels is None:
         looked_at = np.unique(np.linspace(0, len(sources) - 1, _LOOKED_AT).astype(int))
         sizes, colours = zip(*(_look_at(_open(sources[i])) for i in looked_at), strict=True)
         typical = np.median(sizes, axis=0)
-        height, width = np.rint(typical * min(1, DEFAULT_LONGEST_SIDE / typical.max())).clip(1).astype(int)
+        height, width = np.rint(typical * min(1, settings.longest_side / typical.max())).clip(1).astype(int)
         size, channels = size or (int(height), int(width)), channels or (3 if any(colours) else 1)
-    if isinstance(sources, np.ndarray) and sources.shape[1:] == (channels, *size):
+    return channels, *size
+
+
+def decode(sources: Files | Pixels, settings: Settings) -> Pixels:
+    channels, height, width = shape_for(sources, settings)
+    if isinstance(sources, np.ndarray) and sources.shape[1:] == (channels, height, width):
         return sources
-    pixels = allocate((len(sources), channels, *size))
+    pixels = allocate((len(sources), channels, height, width))
     method, first = Image.Resampling[settings.resize.upper()], _open(sources[0])
 
     def fill(rows: range) -> None:
         for row in rows:
             image = _open(sources[row]) if row else first
-            image = image.convert("L" if channels == 1 else "RGB").resize(size[::-1], method)
+            image = image.convert("L" if channels == 1 else "RGB").resize((width, height), method)
             pixels[row] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
     shares = [range(len(sources))[start : start + 32] for start in range(0, len(sources), 32)]
     # Small images spend their time in Python, where threads only queue for the lock.
-    if len(shares) == 1 or max(first.size) <= DEFAULT_LONGEST_SIDE:
+    if len(shares) == 1 or max(first.size) <= _SMALL_SIDE:
         fill(range(len(sources)))
     else:
         with ThreadPoolExecutor(os.cpu_count()) as pool:

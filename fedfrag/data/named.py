@@ -1,7 +1,6 @@
 """Data sets that have a name: the shipped sample, and those that torchvision downloads."""
 
 import contextlib
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from fedfrag.data.arrays import read_npz
 from fedfrag.data.listing import Listing
 from fedfrag.errors import FedfragError
-from fedfrag.files import replacing
+from fedfrag.files import cache_folder, replacing
 
 SAMPLE = "sample"
 _DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
@@ -31,7 +30,7 @@ def read_named(name: str) -> tuple[Listing, tuple[str, ...]]:
     classes = tuple(_CLASSES[name].split(","))
     if name != SAMPLE:
         # Kept as arrays, because importing torchvision again would take longer than reading them.
-        kept = Path(os.environ.get("FEDFRAG_CACHE") or Path.home() / ".cache" / "fedfrag", f"{name}.npz")
+        kept = cache_folder() / f"{name}.npz"
         if not kept.exists():
             _download(name, kept)
         return read_npz(kept), classes

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from fedfrag.data import arrays, folders, named, tables
-from fedfrag.data.decoding import decode
+from fedfrag.data.decoding import decode, shape_for
 from fedfrag.data.images import Dataset, Images, Indexes, number_classes, plain
 from fedfrag.data.listing import Listing
 from fedfrag.errors import FedfragError, listing, suggestion
@@ -17,14 +17,7 @@ from fedfrag.study import Settings
 
 def read_dataset(source: str | Path, settings: Settings, group: str | None = None) -> Dataset:
     """Read and resize all images. `group` is a column, or a pattern for the file names."""
-    # A path that exists wins over a name, so that nothing is downloaded in place of the user's own data.
-    path = Path(source).expanduser()
-    names = None
-    if source in named.NAMES and (source == named.SAMPLE or not path.exists()):
-        name = str(source)
-        found, names = named.read_named(name)
-    else:
-        name, found = path.absolute().name, _read_path(path)
+    name, found, names = _listed(source)
     classes, labels = number_classes(found.labels)
     groups = None if group is None else _groups(found, group, name)
     images = Images(decode(found.sources, settings), labels, groups)
@@ -45,6 +38,20 @@ def read_dataset(source: str | Path, settings: Settings, group: str | None = Non
     if names and not (settings.classes and all(map(str.isdecimal, settings.classes))):
         dataset = replace(dataset.under(names), numbered=False, notes=notes)
     return dataset.under(settings.classes) if settings.classes else dataset
+
+
+def image_shape(source: str | Path, settings: Settings) -> tuple[int, ...]:
+    """The channels, height and width that `read_dataset` would give."""
+    return shape_for(_listed(source)[1].sources, settings)
+
+
+def _listed(source: str | Path) -> tuple[str, Listing, tuple[str, ...] | None]:
+    """Its name, its images, and its classes' names if the labels are numbers for them."""
+    # A path that exists wins over a name, so that nothing is downloaded in place of the user's own data.
+    path = Path(source).expanduser()
+    if source in named.NAMES and (source == named.SAMPLE or not path.exists()):
+        return str(source), *named.read_named(str(source))
+    return path.absolute().name, _read_path(path), None
 
 
 def _read_path(path: Path) -> Listing:

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedfrag.data.images import Indexes, Pixels
 from fedfrag.errors import FedfragError
 from fedfrag.federation.site import Site
+from fedfrag.learners.families import averaged
 from fedfrag.learners.graph import Graph, Runner
-from fedfrag.learners.learner import Job, Lesson, learner_named
+from fedfrag.learners.learner import Job, Lesson
 from fedfrag.member import Arrays, Manifest, Member, Window
 from fedfrag.study import Study
 
@@ -38,7 +39,10 @@ class Plan(LocalRecipe):
 
 
 def initial_state(study: Study) -> Arrays:
-    return learner_named(study.learners[0]).initial(study, _whole(study), len(study.classes), (study.seed, 4))
+    try:
+        return averaged(study)[1].initial(study, _whole(study), len(study.classes), (study.seed, 4))
+    except ValueError as error:
+        raise FedfragError(f"FedAvg's net does not suit whole images: {error}.") from error
 
 
 def train_round(site: Site, study: Study, state: Arrays, config: ConfigRecord) -> Arrays:
@@ -54,12 +58,12 @@ def train_round(site: Site, study: Study, state: Arrays, config: ConfigRecord) -
         proximal=float(str(values.get("proximal-mu", 0))),
     )
     job = Job(study, site.training, _whole(study), (study.seed, 5, site.number, number), site.device)
-    return learner_named(study.learners[0]).train(state, job, lesson)[0]
+    return averaged(study)[1].train(state, job, lesson)[0]
 
 
 def runner(state: Arrays, study: Study) -> Runner:
-    learner, window = learner_named(study.learners[0]), _whole(study)
-    outputs = learner.add_to(graph := Graph(study), learner.finish(state, study, window), study, window)
+    learner, window = averaged(study)[1], _whole(study)
+    outputs = learner.add_model(graph := Graph(study), learner.finish(state, study, window), study, window)
     return Runner(graph.model({"logits": outputs.scores}))
 
 
@@ -69,10 +73,13 @@ def answers(state: Arrays, study: Study, pixels: Pixels) -> Indexes:
 
 
 def as_member(state: Arrays, study: Study) -> bytes:
-    name, window = study.learners[0], _whole(study)
-    learner = learner_named(name)
-    manifest = Manifest(study=study.hash, site=0, slot=0, learner=name, learner_version=learner.version, window=window)
-    return Member(manifest, learner.finish(state, study, window)).to_bytes(0)
+    (name, learner), window = averaged(study), _whole(study)
+    manifest = Manifest(
+        study=study.hash, site=0, slot=0, learner=name, learner_version=learner.version, window=window,
+        recipe=study.model_dump(include={"normalization", "width"}, exclude_none=True),
+    )  # fmt: skip
+    classes = np.arange(len(study.classes), dtype=np.int16)
+    return Member(manifest, learner.finish(state, study, window) | {"classes": classes}).to_bytes(0)
 
 
 def checked_state(content: RecordDict, study: Study) -> Arrays:

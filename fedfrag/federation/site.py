@@ -1,19 +1,22 @@
 """What a site does with its own images."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from fedfrag.data.images import Images
 from fedfrag.data.windows import window_of
 from fedfrag.errors import FedfragError
-from fedfrag.learners.learner import Job, learner_named
+from fedfrag.learners.families import check_window, learner_named, need_library
+from fedfrag.learners.learner import Job
 from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
-from fedfrag.member import Manifest, Member
-from fedfrag.study import FEWEST_IMAGES, Study
+from fedfrag.member import Arrays, Manifest, Member
+from fedfrag.study import FEWEST_IMAGES, VARIATION, Study
 
-_RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "flip", "shift", "jitter", "seed"}
+_RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "width", "seed", *VARIATION}
 
 
 @dataclass(frozen=True)
@@ -23,37 +26,38 @@ class Site:
     held_out: Images
     device: str
 
-    def train_members(self, study: Study) -> list[bytes]:
+    def train_members(self, study: Study, after_epoch: Callable[[bytes], None] | None = None) -> list[bytes]:
         """A member file for each slot. Each follows from the study, the site's number and the slot."""
         name = study.learners[self.number % len(study.learners)]
         learner = learner_named(name)
-        jobs = [
-            Job(
-                study,
-                self.training,
-                window_of(study, self.number, slot),
-                (study.seed, 3, self.number, slot),
-                self.device,
-            )
-            for slot in range(study.members_per_site)
-        ]
-        files = []
-        for slot, (job, (arrays, curve)) in enumerate(zip(jobs, learner.fit(jobs), strict=True)):
-            if not np.isfinite(curve).all():
-                raise FedfragError(f"Training diverged at site {self.number}. Lower learning_rate in the study.")
+        need_library(name)
+
+        def file_of(slot: int, arrays: Arrays, curve: Sequence[float] = (), accuracy: float | None = None) -> bytes:
             manifest = Manifest(
                 study=study.hash,
                 site=self.number,
                 slot=slot,
                 learner=name,
                 learner_version=learner.version,
-                window=job.window,
+                window=window_of(study, self.number, slot),
                 recipe=study.model_dump(include=_RECIPE, exclude_none=True),
                 class_counts=tuple(np.bincount(self.training.labels, minlength=len(study.classes)).tolist()),
+                accuracy=accuracy,
                 curve=tuple(round(loss, 3) for loss in curve),
             )
-            accuracy = self._accuracy(Member(manifest, arrays).to_bytes(study.rounding), study)
-            files.append(Member(manifest.model_copy(update={"accuracy": accuracy}), arrays).to_bytes(study.rounding))
+            return Member(manifest, arrays).to_bytes(study.rounding)
+
+        jobs = []
+        for slot in range(study.members_per_site):
+            window, seed = window_of(study, self.number, slot), (study.seed, 3, self.number, slot)
+            check_window(name, study, window)
+            job = Job(study, self.training, window, seed, self.device, after_epoch)
+            jobs.append(job.giving(partial(file_of, slot)))
+        files = []
+        for slot, (arrays, curve) in enumerate(learner.fit(jobs)):
+            if not np.isfinite(curve).all():
+                raise FedfragError(f"Training diverged at site {self.number}. Lower learning_rate in the study.")
+            files.append(file_of(slot, arrays, curve, self._accuracy(file_of(slot, arrays), study)))
         return files
 
     def _accuracy(self, file: bytes, study: Study) -> float | None:

@@ -7,9 +7,6 @@ from fedfrag.learners import stem
 from fedfrag.member import Window
 from fedfrag.study import Study
 
-NORM_GROUPS = 4
-NORM_EPSILON = 1e-5
-
 
 @dataclass(frozen=True)
 class Block:

@@ -5,23 +5,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedfrag.learners import stem
-from fedfrag.learners.cnn_layout import NORM_EPSILON, NORM_GROUPS, Layout
+from fedfrag.learners.cnn_layout import Layout
+from fedfrag.learners.plan import NORM_EPSILON, NORM_GROUPS
 from fedfrag.learners.trainer import Net
 from fedfrag.member import Arrays
 
 
 class CnnModule(Net):
+    replayable = True
+
     def __init__(self, layout: Layout, channels: int, state: Arrays) -> None:
         super().__init__()
-        self.layout, self.classes = layout, len(state["offset"])
+        self._layout = layout
         self.memorizes = not layout.averages
         for name, array in zip(("filters", "filter_biases"), stem.filters(channels), strict=True):
             self.register_buffer(name, torch.tensor(array), persistent=False)
-        for name, array in state.items():
-            if name.startswith(("mean", "var")):
-                self.register_buffer(name, torch.tensor(array))
-            else:
-                self.register_parameter(name, torch.nn.Parameter(torch.tensor(array)))
+        self.hold(state)
 
     def prepare(self, crops: Tensor) -> Tensor:
         below, right = (2 * stem.map_side(side) - side for side in crops.shape[2:])
@@ -36,19 +35,19 @@ class CnnModule(Net):
         return functional.avg_pool2d(responses.relu_(), 2).add_(stem.FLOOR).sqrt_()
 
     def forward(self, maps: Tensor) -> Tensor:
-        for number, block in enumerate(self.layout.blocks):
+        for number, block in enumerate(self._layout.blocks):
             weight, gain, bias = (getattr(self, f"{name}{number}") for name in ("conv", "gain", "bias"))
             maps = functional.conv2d(maps, weight, stride=block.stride, padding=block.padding)
             if block.pools:
-                pool = functional.avg_pool2d if self.layout.averages else functional.max_pool2d
+                pool = functional.avg_pool2d if self._layout.averages else functional.max_pool2d
                 maps = pool(maps, 2, ceil_mode=True)
             # A negative gain could not be folded into the convolution, across the pooling.
-            if self.layout.grouped:
+            if self._layout.grouped:
                 maps = functional.group_norm(maps, NORM_GROUPS, gain.abs(), bias, NORM_EPSILON)
             else:
                 mean, var = getattr(self, f"mean{number}"), getattr(self, f"var{number}")
                 maps = functional.batch_norm(maps, mean, var, gain.abs(), bias, self.training, 0.2, NORM_EPSILON)
             maps = maps.relu_()
         places = maps.permute(0, 2, 3, 1)  # as they lie in memory, so that the gradients do too
-        features = places.mean(dim=(1, 2)) if self.layout.averages else places.flatten(1)
+        features = places.mean(dim=(1, 2)) if self._layout.averages else places.flatten(1)
         return functional.linear(features, self.get_parameter("head"), self.get_parameter("offset"))

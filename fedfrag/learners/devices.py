@@ -37,13 +37,13 @@ def own_lane(device: torch.device) -> Iterator[None]:
             yield
 
 
-def repeat(steps: list[Callable[[], object]], count: int, device: torch.device) -> None:
+def repeat(steps: list[Callable[[], object]], count: int, device: torch.device, replayable: bool) -> None:
     """Take `count` steps, going round `steps`. They must keep all that changes in tensors.
 
     A GPU runs a small net's step far quicker than Python can issue it, so there one turn is recorded and replayed.
     """
     turns = count // len(steps) - 1
-    if device.type == "cuda" and turns > 2:
+    if device.type == "cuda" and replayable and turns > 2:
         for step in steps:  # libraries set themselves up on first use, which can't be recorded
             step()
         graph = torch.cuda.CUDAGraph()

@@ -5,8 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedfrag.learners.learner import Job
+from fedfrag.study import Study
 
 # From a batch's rows and the step's number, as a tensor of one element, to the net's input.
 Feed = Callable[[Tensor, Tensor], Tensor]
@@ -32,9 +34,11 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
     crops = torch.from_numpy(job.window.crop(job.images.pixels).transpose(0, 2, 3, 1).copy()).to(device)
     count, height, width, _ = crops.shape
     shift, flip, jitter = job.study.shift, job.study.flip, job.study.jitter
+    bends = _bends(job.study, (steps, size), height / width, rng)
+    warps = None if bends is None else torch.from_numpy(bends).to(device)
     # Images that can't be mirrored tend to be aligned, and their alignment is worth learning too.
     # So every other batch stays in place, and can be prepared once for all epochs.
-    turns = [True] if flip else [False, True] if shift or jitter else [False]
+    turns = [True] if flip else [False, True] if shift or jitter or warps is not None else [False]
 
     drawn = np.zeros((steps, 3, size, 1), np.int16)
     for step in drawn[len(turns) - 1 :: len(turns)] if any(turns) else ():
@@ -51,6 +55,8 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
         columns = (torch.where(mirrored.bool(), width - 1 - xs, xs) + across).clamp_(0, width - 1)
         places = lines[:, :, None] + columns[:, None]
         batch = crops.flatten(0, 2).index_select(0, places.flatten()).view(*places.shape, -1)
+        if warps is not None:
+            batch = _warped(batch, warps.index_select(0, number)[0])
         return prepared(_relit(batch, jitter * lights.index_select(0, number)[0]) if jitter else batch)
 
     def still() -> Feed:
@@ -63,6 +69,25 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
         return lambda rows, _: cache.index_select(0, rows).permute(0, 3, 1, 2)
 
     return [moved if moving else still() for moving in turns]
+
+
+def _bends(study: Study, shape: tuple[int, int], tallness: float, rng: np.random.Generator) -> np.ndarray | None:
+    """An affine map for each image of each step, as `affine_grid` takes it. None if the study asks for none."""
+    if not (study.rotate or study.shear or study.zoom or study.flip_vertical):
+        return None
+    turn, slant, zoom, upright = rng.uniform(-1, 1, (4, *shape))
+    turn, slant = np.radians(turn * (study.rotate or 0)), np.tan(np.radians(slant * (study.shear or 0)))
+    cos, sin = np.array([np.cos(turn), np.sin(turn)]) / (1 + zoom * (study.zoom or 0))
+    up = np.where(bool(study.flip_vertical) & (upright < 0), -1, 1)
+    # The grid runs from -1 to 1 along both sides, so a turn must allow for their lengths.
+    entries = cos, (cos * slant - sin) * tallness * up, 0 * cos, sin / tallness, (sin * slant + cos) * up, 0 * cos
+    return np.stack(entries, axis=-1, dtype=np.float32).reshape(*shape, 2, 3)
+
+
+def _warped(batch: Tensor, maps: Tensor) -> Tensor:
+    pixels = batch.permute(0, 3, 1, 2).float()
+    grid = functional.affine_grid(maps, list(pixels.shape), align_corners=False)
+    return functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)
 
 
 def _relit(batch: Tensor, changes: Tensor) -> Tensor:

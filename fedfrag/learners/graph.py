@@ -14,6 +14,7 @@ from fedfrag.member import Window
 from fedfrag.study import Study
 
 IMAGES = "images"
+OPSET = 21
 _PIXELS_A_RUN = 2**15  # more at a time would spill the feature maps out of the processor's cache
 
 Value = str | NDArray[Any]  # a node's output, or a constant
@@ -27,35 +28,44 @@ class Graph:
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
         self._names: dict[object, str] = {}
+        self._made: dict[object, list[str]] = {}
+        self._seen: dict[int, tuple[NDArray[Any], str]] = {}
 
-    def add(self, operator: str, *inputs: Value, place: int = 0, **attributes: Any) -> str:
-        """Add a node, and give the name of its output at `place`, which must be its last."""
+    def add(self, operator: str, *inputs: Value, **attributes: Any) -> str:
+        """Add a node, and give the name of its output."""
+        return self.add_all(operator, inputs, 1, attributes)[0]
+
+    def add_all(self, operator: str, inputs: Sequence[Value], outputs: int, attributes: Mapping[str, Any]) -> list[str]:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        key = operator, *names, repr(attributes)
-        if key not in self._names:
-            outputs = [f"value{len(self._nodes)}-{number}" for number in range(place + 1)]
-            self._nodes.append(helper.make_node(operator, names, outputs, **attributes))
-            self._names[key] = outputs[place]
-        return self._names[key]
+        key = operator, *names, outputs, repr(attributes)
+        if key not in self._made:
+            self._made[key] = [f"value{len(self._nodes)}-{number}" for number in range(outputs)]
+            self._nodes.append(helper.make_node(operator, names, self._made[key], **attributes))
+        return self._made[key]
 
     def crop(self, window: Window) -> str:
         """The window's pixels, as floats from 0 to 255."""
+        return self.cut(self.add("Cast", IMAGES, to=TensorProto.FLOAT), window)
+
+    def cut(self, maps: str, window: Window) -> str:
         corner = np.array(window[:2], np.int64)
-        pixels = self.add("Cast", IMAGES, to=TensorProto.FLOAT)
-        return self.add("Slice", pixels, corner, corner + window[2:], np.array([2, 3], np.int64))
+        return self.add("Slice", maps, corner, corner + window[2:], np.array([2, 3], np.int64))
 
     def _constant(self, value: NDArray[Any]) -> str:
-        key = value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
-        if key not in self._names:
-            self._names[key] = f"constant{len(self._constants)}"
-            self._constants.append(numpy_helper.from_array(value, self._names[key]))
-        return self._names[key]
+        # A backbone's weights come again for each member, and are too large to hash each time.
+        if id(value) not in self._seen:
+            key = value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+            if key not in self._names:
+                self._names[key] = f"constant{len(self._constants)}"
+                self._constants.append(numpy_helper.from_array(value, self._names[key]))
+            self._seen[id(value)] = value, self._names[key]
+        return self._seen[id(value)][1]
 
     def model(self, outputs: Mapping[str, str], shapes: Mapping[str, Sequence[int | str]] | None = None) -> ModelProto:
         """The nodes that lead to these values, which are floats, by the names that they get as outputs."""
         needed, nodes = set(outputs.values()), []
         for node in reversed(self._nodes):
-            if node.output[-1] in needed:
+            if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
         graph = helper.make_graph(
@@ -65,7 +75,7 @@ class Graph:
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, (shapes or {}).get(name)) for name in outputs],
             [constant for constant in self._constants if constant.name in needed],
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
 
 
 class Runner:

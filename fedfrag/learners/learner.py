@@ -1,17 +1,21 @@
-"""What a model family must offer, and the families by name."""
+"""What a model family must offer, and what all of them share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import import_module
-from typing import Literal, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from fedfrag.data.images import Images
-from fedfrag.errors import FedfragError, suggestion
+from fedfrag.learners import profiles, stem
 from fedfrag.learners.graph import Graph
 from fedfrag.member import Arrays, Window
 from fedfrag.study import Study
 
-NAMES = ("cnn",)
+_UNSEEN_LOGIT = -60
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,12 @@ class Job:
     window: Window
     seed: tuple[int, ...]
     device: str = "cpu"
+    after_epoch: Callable[[Any], None] | None = None  # gets what the training would give if it ended there
+
+    def giving(self, finish: Callable[[Arrays], object]) -> "Job":
+        """For a step whose result `finish` turns into this job's."""
+        told = self.after_epoch
+        return replace(self, after_epoch=lambda found: told(finish(found))) if told else self
 
 
 @dataclass(frozen=True)
@@ -40,40 +50,136 @@ class Lesson:
 class Outputs(NamedTuple):
     """A member's values in a graph. All are (images, any), and one that it lacks has no name."""
 
-    scores: str  # logits for all of the study's classes
+    scores: str  # logits
     hidden: str = ""  # what its last layer reads
     units: int = 0  # of `hidden`
     projections: str = ""  # onto its profiles
 
 
-class Learner(Protocol):
-    """Only `fit` and `train` may load torch: a server checks and serves members without it."""
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DTypeLike = np.float32
 
-    version: int
 
-    def fit(self, jobs: Sequence[Job]) -> list[tuple[Arrays, list[float]]]:
-        """For each job, a member's arrays and its loss by epoch."""
+Trained = tuple[Arrays, list[float]]  # and the loss by epoch
+
+
+class Learner(ABC):
+    """A family models only the classes that a site has, numbered from zero, and as if they were equally common.
+
+    This class adds the rest: the list of those classes, their mix, and the profiles. Only training may load torch or
+    another heavy library, so that a server checks and serves members without.
+    """
+
+    version = 1
+    shares_a_pass = False  # its members have most of their graph in common
+
+    @abstractmethod
+    def learn(self, jobs: Sequence[Job], classes: int) -> Iterator[Trained]:
+        """Jobs on the same images. Each model has an "offset", which is added to its logits."""
+
+    @abstractmethod
+    def forms(self, study: Study, window: Window, classes: int) -> Mapping[str, Form]:
+        """A model's arrays. Raises ValueError where there can be none, as for too small a window."""
+
+    @abstractmethod
+    def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
+        """Add the nodes of a model."""
+
+    def check_model(self, arrays: Arrays, study: Study, window: Window) -> None:  # noqa: B027
+        """Raise ValueError for values that the graph could not take."""
+
+    def fit(self, jobs: Sequence[Job]) -> list[Trained]:
+        """For each job, a member's arrays. All jobs are on the same images."""
+        images = jobs[0].images
+        classes, labels, counts = np.unique(images.labels, return_inverse=True, return_counts=True)
+
+        def finisher(job: Job) -> Callable[[Arrays], Arrays]:
+            shared = {"classes": classes.astype(np.int16)} | profiles.fit(images, job.study, job.window)
+            mix = np.log1p(counts)
+            return lambda model: (
+                model | shared | ({"offset": (model["offset"] + mix).astype(np.float32)} if model else {})
+            )
+
+        finishers, numbered = list(map(finisher, jobs)), Images(images.pixels, labels)
+        if len(classes) == 1:  # there is nothing to tell apart
+            return [(finish({}), []) for finish in finishers]
+        own = [replace(job, images=numbered).giving(finish) for job, finish in zip(jobs, finishers, strict=True)]
+        models = self.learn(own, len(classes))
+        return [(finish(model), curve) for finish, (model, curve) in zip(finishers, models, strict=True)]
 
     def check(self, arrays: Arrays, study: Study, window: Window) -> None:
         """Raise ValueError unless `arrays` have the names, shapes and types of such a member."""
+        seen = np.size(arrays.get("classes", ()))
+        expected = {"classes": Form((max(1, seen),), np.int16)}
+        if seen > 1:
+            expected |= self.forms(study, window, min(seen, len(study.classes)))
+        if "profiled" in arrays:
+            shapes = profiles.shapes(max(1, arrays["profiled"].size), study, window)
+            expected |= {name: Form(shape, profiles.TYPES[name]) for name, shape in shapes.items()}
+        if odd := expected.keys() ^ arrays.keys():
+            raise ValueError(f"these arrays are missing or unknown: {', '.join(sorted(odd))}")
+        for name, (shape, kind) in expected.items():
+            if (arrays[name].shape, arrays[name].dtype) != (shape, kind):
+                raise ValueError(f"{name} must be {np.dtype(kind)} of shape {shape}")
+        for name in {"classes", "profiled"} & arrays.keys():
+            if not (np.diff([-1, *arrays[name], len(study.classes)]) > 0).all():
+                raise ValueError(f"{name} must list classes of the study, in order")
+        if seen > 1:
+            self.check_model(arrays, study, window)
 
     def add_to(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
-        """Add the nodes of a member, which start from `graph.crop(window)`."""
+        """Add the nodes of a member, whose scores are for all of the study's classes."""
+        seen = arrays["classes"]
+        if len(seen) > 1:
+            found = self.add_model(graph, arrays, study, window)
+        else:
+            pixel = graph.add("Flatten", graph.crop(Window(0, 0, 1, 1)))
+            found = Outputs(graph.add("MatMul", pixel, np.zeros((study.channels, 1), np.float32)))
+        if len(seen) < len(study.classes):
+            places = np.eye(len(study.classes), dtype=np.float32)[seen]
+            found = found._replace(scores=graph.add("Gemm", found.scores, places, _UNSEEN_LOGIT * (1 - places.sum(0))))
+        if "profiled" not in arrays:
+            return found
+        summary = profiles.add_summary(graph, stem.add_stem(graph, study.channels, window), window)
+        return found._replace(projections=profiles.add_projections(graph, summary, arrays))
 
-    # FedAvg trains one state over many rounds, through the three steps that `fit` takes once.
 
+class NetLearner(Learner):
+    """A family whose state FedAvg can average: it takes, over many rounds, the three steps that `learn` takes once."""
+
+    @abstractmethod
     def initial(self, study: Study, window: Window, classes: int, seed: tuple[int, ...]) -> Arrays:
         """An untrained state."""
 
-    def train(self, state: Arrays, job: Job, lesson: Lesson) -> tuple[Arrays, list[float]]:
-        """The state after `lesson`, and the loss by epoch."""
+    @abstractmethod
+    def train(self, state: Arrays, job: Job, lesson: Lesson) -> Trained:
+        """The state after `lesson`."""
 
+    @abstractmethod
     def finish(self, state: Arrays, study: Study, window: Window) -> Arrays:
-        """A state as a member's arrays."""
+        """A state as a model's arrays."""
+
+    @staticmethod
+    def drawn(shapes: Mapping[str, tuple[int, ...]], seed: tuple[int, ...]) -> Arrays:
+        """A state with random weights, a nearly silent head, and normalization that changes nothing."""
+        rng, state = np.random.default_rng(seed), {}
+        for name, shape in shapes.items():
+            if len(shape) > 1:
+                bound = (0.1 if name == "head" else 1) / np.sqrt(np.prod(shape[1:]))
+                state[name] = rng.uniform(-bound, bound, shape).astype(np.float32)
+            else:
+                state[name] = np.full(shape, name.startswith(("gain", "var")), np.float32)
+        return state
+
+    def learn(self, jobs: Sequence[Job], classes: int) -> Iterator[Trained]:
+        for job in jobs:
+            finish = partial(self.finish, study=job.study, window=job.window)
+            start = self.initial(job.study, job.window, classes, job.seed)
+            state, curve = self.train(start, job.giving(finish), Lesson(job.study.epochs, job.study.learning_rate))
+            yield finish(state), curve
 
 
-def learner_named(name: str) -> Learner:
-    if name not in NAMES:
-        raise FedfragError(f'There is no learner "{name}". {suggestion(name, NAMES, "learners")}')
-    learner: Learner = import_module(f"fedfrag.learners.{name}").LEARNER
-    return learner
+def add_head(graph: Graph, hidden: str, arrays: Arrays) -> Outputs:
+    rows = arrays["head"].astype(np.float32, copy=False)
+    return Outputs(graph.add("Gemm", hidden, rows, arrays["offset"], transB=1), hidden, rows.shape[1])

@@ -11,15 +11,17 @@ from torch.optim.sgd import sgd
 Step = Callable[[Tensor], None]  # applies the gradients at a learning rate
 
 _MUON_MOMENTUM = 0.7
-_ADAM_SHARE = 1 / 15  # of the learning rate
 
 
-def muon(parameters: list[Tensor], decay: float) -> Step:
-    """Orthogonalized momentum for the convolutions, and AdamW with this weight decay for the rest."""
-    kernels = [(p, torch.zeros_like(p)) for p in parameters if p.ndim == 4]
-    rest = [p for p in parameters if p.ndim != 4]
-    means, squares = ([torch.zeros_like(p) for p in rest] for _ in range(2))
-    steps = [p.new_zeros(()) for p in rest]
+def muon(parameters: list[Tensor], decay: float, adam_shares: list[float], for_kernels: bool) -> Step:
+    """Orthogonalized momentum `for_kernels`, and for the rest AdamW, with this weight decay and shares of the rate."""
+    kernels = [(p, torch.zeros_like(p)) for p in parameters if p.ndim == 4 and for_kernels]
+    groups = []
+    for share in dict.fromkeys(adam_shares):
+        own = [p for p, its in zip(parameters, adam_shares, strict=True) if its == share]
+        rest = [p for p in own if p.requires_grad and not (p.ndim == 4 and for_kernels)]
+        means, squares = ([torch.zeros_like(p) for p in rest] for _ in range(2))
+        groups.append((share, rest, means, squares, [p.new_zeros(()) for p in rest]))
 
     def step(rate: Tensor) -> None:
         for kernel, momentum in kernels:
@@ -28,10 +30,11 @@ def muon(parameters: list[Tensor], decay: float) -> Step:
             update = _orthogonalized(gradient.add_(momentum, alpha=_MUON_MOMENTUM).flatten(1))
             # Normalization ignores a kernel's size, so holding it fixed keeps the rate's meaning fixed.
             kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).addcmul_(update.view(kernel.shape), rate, value=-1)
-        adamw(
-            rest, _gradients(rest), means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
-            capturable=rate.is_cuda, lr=rate * _ADAM_SHARE, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=decay,
-        )  # fmt: skip
+        for share, rest, means, squares, steps in groups:
+            adamw(
+                rest, _gradients(rest), means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
+                capturable=rate.is_cuda, lr=rate * share, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=decay,
+            )  # fmt: skip
 
     return step
 

@@ -20,6 +20,7 @@ from fedfrag.rounding import Floats
 LARGEST_OUTPUT = 1000
 _MEMBERS_A_BLOCK = 10
 _IMAGES_A_BATCH = 160
+_PIXELS_A_BATCH = 2**19
 _VALUES_A_BATCH = 2**22
 
 T = TypeVar("T")
@@ -96,9 +97,12 @@ class Panel:
         )
         sites = max(1, _MEMBERS_A_BLOCK // voters[0].study.members_per_site)
         groups = [tuple(group) for _, group in groupby(voters, lambda voter: voter.member.manifest.site // sites)]
+        if any(voter.shares_a_pass for voter in voters):  # only within one graph is that pass made once
+            groups = [tuple(voters)]
         self._blocks = [self._built.setdefault(group, _Block(group)) for group in groups]
         self._threads = threads
-        self._size = min(_IMAGES_A_BATCH, max(1, _VALUES_A_BATCH // (len(voters) * len(voters[0].class_counts))))
+        (height, width), values = voters[0].study.image_size, len(voters) * len(voters[0].class_counts)
+        self._size = max(1, min(_IMAGES_A_BATCH, _PIXELS_A_BATCH // (height * width), _VALUES_A_BATCH // values))
 
     def __call__(self, pixels: Pixels) -> Opinions:
         return Opinions.joined(list(self.batches(pixels)), axis=0)

@@ -14,6 +14,7 @@ from fedfrag.member import Arrays, Window
 from fedfrag.study import FEWEST_IMAGES, Study
 
 RANK = 12
+TYPES = {"profiled": np.int16, "centres": np.uint8, "spreads": np.float32}
 _GRID = 3
 
 
@@ -43,22 +44,13 @@ def fit(images: Images, study: Study, window: Window) -> Arrays:
 
 def shapes(count: int, study: Study, window: Window) -> dict[str, tuple[int, ...]]:
     """The arrays that profile `count` classes."""
-    size = summary_size(study, window)
+    size = stem.grid_size(study.channels, window, _GRID)
     return {"profiled": (count,), "centres": (count, size), "spreads": (count * (RANK - 1), size)}
-
-
-def summary_size(study: Study, window: Window) -> int:
-    height, width = (min(_GRID, stem.map_side(side)) for side in window[2:])
-    return len(stem.filters(study.channels)[0]) * height * width
 
 
 def add_summary(graph: Graph, maps: str, window: Window) -> str:
     """The stem's output averaged to a 3×3 grid, as a vector of length one."""
-    sides = [stem.map_side(side) for side in window[2:]]
-    strides = [max(1, side // _GRID) for side in sides]
-    kernel = [side - (min(_GRID, side) - 1) * stride for side, stride in zip(sides, strides, strict=True)]
-    pooled = graph.add("AveragePool", maps, kernel_shape=kernel, strides=strides)
-    return graph.add("LpNormalization", graph.add("Flatten", pooled), axis=1)
+    return graph.add("LpNormalization", stem.add_grid(graph, maps, window, _GRID), axis=1)
 
 
 def add_projections(graph: Graph, summary: str, arrays: Arrays) -> str:

@@ -52,3 +52,16 @@ def add_stem(graph: Graph, channels: int, window: Window) -> str:
     responses = graph.add("Relu", graph.add("Conv", graph.crop(window), *filters(channels), pads=pads))
     pooled = graph.add("AveragePool", responses, kernel_shape=[2, 2], strides=[2, 2])
     return graph.add("Sqrt", graph.add("Add", pooled, np.array(FLOOR, np.float32)))
+
+
+def grid_size(channels: int, window: Window, grid: int) -> int:
+    height, width = (min(grid, map_side(side)) for side in window[2:])
+    return len(filters(channels)[0]) * height * width
+
+
+def add_grid(graph: Graph, maps: str, window: Window, grid: int) -> str:
+    """The stem's output averaged to at most `grid` cells a side, as a vector."""
+    sides = [map_side(side) for side in window[2:]]
+    strides = [max(1, side // grid) for side in sides]
+    kernel = [side - (min(grid, side) - 1) * stride for side, stride in zip(sides, strides, strict=True)]
+    return graph.add("Flatten", graph.add("AveragePool", maps, kernel_shape=kernel, strides=strides))

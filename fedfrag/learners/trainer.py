@@ -1,7 +1,9 @@
 """The one training loop, for members and for FedAvg alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -9,31 +11,63 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedfrag.learners import devices, feeding, optimizers
-from fedfrag.learners.learner import Job, Lesson
+from fedfrag.learners.learner import Job, Lesson, Trained
 from fedfrag.member import Arrays
 
 _SMOOTHING = 0.1
 
 
 class Net(torch.nn.Module):
-    """`forward` takes what `prepare` gives."""
+    """`forward` takes what `prepare` gives, and gives logits: (images, classes), or that for each of several heads."""
 
     classes: int
     memorizes: bool  # its head reads every place, and so learns a few images by heart unless it is restrained
+    normalizes_kernels = True  # each convolution is followed by normalization, which Muon relies on
+    replayable = False  # its step can be recorded as a CUDA graph
+    layout = torch.channels_last
+
+    def hold(self, state: Arrays) -> None:
+        self.classes = len(state["offset"])
+        for name, array in state.items():
+            if name.startswith(("mean", "var")):
+                self.register_buffer(name, torch.tensor(array))
+            else:
+                self.register_parameter(name, torch.nn.Parameter(torch.tensor(array)))
+
+    def adam_shares(self) -> list[float]:
+        """Of the learning rate, for each parameter."""
+        return [1 / 15 for _ in self.parameters()]
 
     def prepare(self, crops: Tensor) -> Tensor:
         """The part that has nothing to learn, from crops of 0 to 255. It may run once for all epochs."""
         raise NotImplementedError
 
+    @staticmethod
+    def channels_last(crops: Tensor) -> Tensor:
+        """As floats. NCHW with one channel counts as channels-last too, and torch would then pick the slow layout."""
+        count, channels, height, width = crops.shape
+        return crops.new_empty((count, height, width, channels), dtype=torch.float32).permute(0, 3, 1, 2).copy_(crops)
 
-def train(net: Net, job: Job, lesson: Lesson) -> tuple[Arrays, list[float]]:
+
+@contextmanager
+def seeded(seed: tuple[int, ...]) -> Iterator[None]:
+    """For the draws that torch makes on the CPU, such as dropout's. The caller's own generator is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(np.random.default_rng([*seed, 2]).integers(2**63)))
+        yield
+
+
+def train(net: Net, job: Job, lesson: Lesson) -> Trained:
     """The net's state after the lesson, and its loss by epoch."""
     device = devices.device_named(job.device)
-    with devices.own_lane(device):
-        net.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    with devices.own_lane(device), seeded(job.seed):
+        net.to(device, memory_format=net.layout).train()  # type: ignore[call-overload]
         losses = _descend(net, job, lesson, device)
-        state = {name: tensor.cpu().contiguous().numpy() for name, tensor in net.state_dict().items()}
-        return state, losses.view(lesson.epochs, -1).mean(dim=1).tolist()
+        return _state_of(net), losses.view(lesson.epochs, -1).mean(dim=1).tolist()
+
+
+def _state_of(net: Net) -> Arrays:
+    return {name: own.cpu().numpy().copy() for name, own in net.state_dict().items() if own.is_floating_point()}
 
 
 def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor:
@@ -49,7 +83,10 @@ def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor
     parameters: list[Tensor] = list(net.parameters())
     start = [parameter.detach().clone() for parameter in parameters]
     decay = min(1, (500 if net.memorizes else 10) / len(batches))  # a short run has few images, and needs the most
-    update = optimizers.muon(parameters, decay) if lesson.optimizer == "muon" else optimizers.momentum_sgd(parameters)
+    if lesson.optimizer == "muon":
+        update = optimizers.muon(parameters, decay, net.adam_shares(), net.normalizes_kernels)
+    else:
+        update = optimizers.momentum_sgd(parameters)
     precision = torch.float64 if device.type == "cpu" else torch.float32  # as each device's optimizers take a rate
     rates = torch.tensor(_rates(lesson, len(batches)), dtype=precision, device=device)
     number, losses = torch.zeros(1, dtype=torch.long, device=device), torch.zeros(len(batches), device=device)
@@ -61,16 +98,22 @@ def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor
         with torch.no_grad():
             if lesson.proximal:
                 for parameter, origin in zip(parameters, start, strict=True):
-                    assert parameter.grad is not None
-                    parameter.grad.add_(parameter - origin, alpha=lesson.proximal)
+                    if parameter.grad is not None:
+                        parameter.grad.add_(parameter - origin, alpha=lesson.proximal)
             update(rates.index_select(0, number)[0])
             losses.index_copy_(0, number, loss[None])
             number.add_(1)
         for parameter in parameters:
             parameter.grad = None
 
-    feeds = feeding.feeds(net.prepare, job, batches, rng)
-    devices.repeat([partial(step, feed) for feed in feeds], len(batches), device)
+    steps: list[Callable[[], object]] = [partial(step, feed) for feed in feeding.feeds(net.prepare, job, batches, rng)]
+    if job.after_epoch:
+        for count, own in enumerate(islice(cycle(steps), len(batches)), 1):
+            own()
+            if count % (len(batches) // lesson.epochs) == 0:
+                job.after_epoch(_state_of(net))
+    else:
+        devices.repeat(steps, len(batches), device, net.replayable)
     return losses
 
 
@@ -88,4 +131,11 @@ def _criterion(labels: Tensor, mix: Tensor, balance: bool) -> Callable[[Tensor, 
     """
     targets = (1 - _SMOOTHING) * torch.eye(len(mix), device=mix.device) + _SMOOTHING * mix
     offset = (mix + 1e-9).log() if balance else 0
-    return lambda logits, rows: functional.cross_entropy(logits + offset, targets[labels[rows]])
+
+    def loss(logits: Tensor, rows: Tensor) -> Tensor:
+        wanted = targets[labels[rows]]
+        if logits.ndim == 3:
+            logits, wanted = logits.flatten(0, 1), wanted.repeat(len(logits), 1)
+        return functional.cross_entropy(logits + offset, wanted)
+
+    return loss

@@ -6,8 +6,9 @@ import numpy as np
 
 from fedfrag.data.images import Indexes, Pixels
 from fedfrag.errors import FedfragError
+from fedfrag.learners.families import learner_named
 from fedfrag.learners.graph import Graph, Runner
-from fedfrag.learners.learner import Outputs, learner_named
+from fedfrag.learners.learner import Outputs
 from fedfrag.member import Arrays, Member
 from fedfrag.study import Study
 
@@ -18,9 +19,28 @@ class Voter:
         self.class_counts = np.array(member.manifest.counts(len(study.classes)))
         self.profiled: Indexes = member.arrays.get("profiled", np.zeros(0)).astype(np.intp)
 
+    @cached_property
+    def _as_trained(self) -> Study:
+        """The settings that shape its net are its own, so that a change to the study's orphans no member."""
+        recipe = self.member.manifest.recipe
+        own = {"normalization": recipe.get("normalization", self.study.normalization), "width": recipe.get("width")}
+        if own == {"normalization": self.study.normalization, "width": self.study.width}:
+            return self.study
+        return Study.checked(self.study.model_dump() | own, "A member's recipe")
+
+    @property
+    def shares_a_pass(self) -> bool:
+        return learner_named(self.member.manifest.learner).shares_a_pass
+
     def add_to(self, graph: Graph) -> Outputs:
-        manifest = self.member.manifest
-        return learner_named(manifest.learner).add_to(graph, self.member.arrays, self.study, manifest.window)
+        manifest, arrays = self.member.manifest, self.member.arrays
+        learner = learner_named(manifest.learner)
+        try:
+            if learner.shares_a_pass and len(arrays["classes"]) > 1:  # another machine's backbone may differ
+                learner.check_model(arrays, self._as_trained, manifest.window)
+            return learner.add_to(graph, arrays, self._as_trained, manifest.window)
+        except ValueError as error:
+            raise FedfragError(f"The member from site {manifest.site} can't be used here: {error}.") from error
 
     @cached_property
     def units(self) -> int:
@@ -50,7 +70,7 @@ class Voter:
         learner = learner_named(manifest.learner)
         if manifest.learner_version != learner.version:
             raise ValueError(f"its learner has version {manifest.learner_version}, not {learner.version}")
-        learner.check(arrays, study, manifest.window)
+        learner.check(arrays, self._as_trained, manifest.window)
         if not self.class_counts[self.profiled].all():
             raise ValueError("it profiles a class of which it counts no images")
         trial = np.random.default_rng(0).integers(256, size=(2, study.channels, *study.image_size), dtype=np.uint8)

@@ -107,6 +107,8 @@ def assess(study: str | Path, *, threshold: float | None = None, version: int | 
     store, number = folder.store, folder.store.answering(version)
     if found := assessment(store, number, folder.names(), store.study.threshold_or(threshold)):
         return found
+    if not store.lineup(number):
+        raise NotFound("The pool has no members, so there is nothing to score.")
     raise NotFound(
         f"Too few held-out images have scored version {number}, so it is uncalibrated and its accuracy is unknown. "
         f"Give --dataset, or {store.way_to_score}."

@@ -20,6 +20,7 @@ class Added:
     site: int
     outcomes: dict[str, str]  # for "members", and for each kind of request that the file answers
     version: int
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def add(study: str | Path, file: str | Path) -> Added:
     folder, path = Folder(study), Path(file).expanduser()
     store, is_id = folder.store, not path.exists() and str(file).isalnum()
     with folder.changing():
+        before, withdrawn = store.version(), store.withdrawn()
         if folder.deployment and not is_id:
             from fedfrag.deployment.coordinator.commands import add_parcel  # which loads Flower, slowly
 
@@ -56,7 +58,9 @@ def add(study: str | Path, file: str | Path) -> Added:
             content = store.file(inventory.find(store, str(file))[0]) if is_id else read_at_most(path, most, "a member")
             outcomes = {"members": "stored" if changes.put(store, content) else "held already"}
             site = manifest_of(content).site
-        return Added(folder.names().get(site), site, outcomes, store.version())
+        notes = (f"Site {site} had been withdrawn, and this lets it in again.",) * (site in withdrawn)
+        notes += consequences(store, before) if store.version() > before else ()
+        return Added(folder.names().get(site), site, outcomes, store.version(), notes)
 
 
 def remove(
@@ -125,12 +129,12 @@ def consequences(store: Store, before: int, was_stacked: bool = False, was_score
         notes.append(f"Answers still come from version {pinned}, which is pinned.")
     if stacks.is_narrowed(store, now):
         notes.append(
-            "The stacked vote is fitted anew on the sums that are left. A new request would give other columns."
+            "The stacked vote is fitted anew on what is left of the sums. New sums would make it a little fuller."
         )
     elif (was_stacked or stacks.is_fitted(store, before)) and not stacks.is_fitted(store, now):
         notes.append("This version has no stacked vote, so the pairwise rule answers until sums are asked for again.")
     if (was_scored or scores.read(store, before)) and store.sites() and not scores.read(store, now):
-        notes.append(f"Version {now} is uncalibrated. To score it, {store.way_to_score}.")
+        notes.append(f"Version {now} is uncalibrated." + f" To score it, {store.way_to_score}." * (not pinned))
     return tuple(notes)
 
 

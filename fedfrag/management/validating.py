@@ -40,9 +40,11 @@ def calibrate(study: str | Path, dataset: str | Path, *, version: int | None = N
     """
     store = Folder(study).store
     number, unseen = store.answering(version), _validation_set(store, dataset)
+    earlier = scores.sources(store, number, store.snapshot(number).rule).get(VALIDATION, unseen.fingerprint)
     _score(store, number, unseen)
     found = browsing.assess(study, version=number)
-    return replace(found, notes=unseen.notes + found.notes)
+    replaced = ("It replaces this version's earlier validation set.",) * (earlier != unseen.fingerprint)
+    return replace(found, notes=unseen.notes + found.notes + replaced)
 
 
 def prune(
@@ -65,6 +67,8 @@ def prune(
     store, unseen = folder.store, _validation_set(folder.store, dataset) if dataset else None
     with store.reading():
         pool, scored = store.snapshot(), scores.read(store, store.version())
+    if not pool.files:
+        raise FedfragError("The pool has no members, so there is nothing to prune.")
     if unseen:
         scored = scores.Scores(pool.rule, {VALIDATION: _counts(store, pool, unseen)}, {VALIDATION: 1})
     if not scored:

@@ -46,6 +46,7 @@ def withdraw(
     with folder.changing(actor), store.writing() as db:
         found, before = _preview(folder, number), store.version()
         had = stacks.is_fitted(store, before), bool(scores.read(store, before))
+        is_pinned = bool(store.pinned()) and number in store.sites(store.pinned())
         if folder.deployment:
             _dismiss(folder, number)
         changes.erase(store, number)
@@ -54,6 +55,9 @@ def withdraw(
 
             inbox.advance(folder.deployment, db)
         notes = editing.consequences(store, before, *had)
+        notes += (
+            f"The pinned version has lost these members too, and is uncalibrated. To score it, {store.way_to_score}.",
+        ) * is_pinned
         found = replace(found, version=store.version(), done=True, notes=notes)
     for path in found.folders:
         shutil.rmtree(path)

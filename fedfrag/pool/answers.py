@@ -22,16 +22,20 @@ class Answers(NamedTuple):
     calibrated: Array
 
 
-def answer(vote: Vote, pixels: Pixels, rule: str | Rule | None, early: bool) -> Answers:
+def answer(vote: Vote, pixels: Pixels, rule: str | Rule | None, early: bool, threshold: float = 0) -> Answers:
+    """It never falls below `threshold` without asking every member."""
     [(name, chosen)] = vote.chosen(rule).items()
     probabilities, agreement, asked = vote.hear(pixels, name, chosen, early)
-    calibrated = np.zeros(len(pixels), bool)
+    calibrated, stopped = np.zeros(len(pixels), bool), asked < len(vote.voters)
     if fits := vote.snapshot.calibrations.get(name):
-        stopped = asked < len(vote.voters)
-        for rows, fit in ((~stopped, fits.whole), (stopped, fits.stopped)):
+        for rows, fit in ((~stopped, (early and fits.unsettled) or fits.whole), (stopped, fits.stopped)):
             if fit and rows.any():
                 probabilities[rows], calibrated[rows] = fit(probabilities[rows]), True
-    return Answers(name, probabilities, agreement, asked, calibrated)
+    found = Answers(name, probabilities, agreement, asked, calibrated)
+    if (doubtful := stopped & (probabilities.max(axis=1) < threshold)).any():
+        for column, whole in zip(found[1:], answer(vote, pixels[doubtful], rule, early=False)[1:], strict=True):
+            column[doubtful] = whole
+    return found
 
 
 def predictions(
@@ -43,7 +47,7 @@ def predictions(
     early: bool,
 ) -> list[Prediction]:
     least, classes, version = vote.study.threshold_or(threshold), vote.study.classes, vote.snapshot.version
-    name, *columns = answer(vote, pixels, rule, early)
+    name, *columns = answer(vote, pixels, rule, early, least)
     found = []
     rows = zip(paths, columns[0].argmax(axis=1).tolist(), *(column.tolist() for column in columns), strict=True)
     for path, top, row, agreement, asked, calibrated in rows:
@@ -58,7 +62,7 @@ def notes(vote: Vote, rule: str | None = None) -> tuple[str, ...]:
     rule = rule or vote.snapshot.rule
     if rule in vote.snapshot.calibrations:
         return vote.notes
-    if rule != vote.snapshot.rule:
+    if rule != vote.snapshot.rule or vote.snapshot.calibrations:
         return (*vote.notes, f"{_UNCALIBRATED}: held-out images have not scored the rule {rule}.")
     return (*vote.notes, f"{_UNCALIBRATED}: too few held-out images have scored version {vote.snapshot.version}.")
 

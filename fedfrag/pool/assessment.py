@@ -40,7 +40,7 @@ def assessment(store: Store, version: int, names: Mapping[int, str], threshold: 
     return replace(
         metrics.from_counts(confusion, images, right, classes, scored.rule),
         version=version,
-        calibrated=bool(fit),
+        calibrated=snapshot.rule in snapshot.calibrations,
         answered=metrics.answered(fit.whole.chance(CENTRES), bins[:, 0], bins[:, 1], threshold) if fit else [],
         by_site=[
             SiteScores(

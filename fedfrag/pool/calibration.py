@@ -16,7 +16,8 @@ from fedfrag.pool.duels import Array
 FEWEST_SCORED = 100  # images
 _WIDTH = 0.5
 CENTRES = np.arange(-4, 16, _WIDTH) + _WIDTH / 2
-BINS = 2, len(CENTRES), 2  # of the whole vote, and of the images on which it stopped early; a bin; its images, its hits
+# Of the whole vote, of the images that stop early, and of those that don't; a bin; its images and its hits.
+BINS = 3, len(CENTRES), 2
 _STIFFNESS = 50
 _TINY = 1e-30
 _LEAD = 1e-3  # in log-odds: what the answer keeps over the runner-up
@@ -67,13 +68,14 @@ class Calibration:
 class Calibrations:
     whole: Calibration
     stopped: Calibration | None
+    unsettled: Calibration | None
 
     @classmethod
     def fit(cls, bins: Mapping[int, Array], trusted: Collection[int]) -> Self | None:
         """From each site's bins."""
         shares = claims.shares({site: own[0, :, 0].sum() for site, own in bins.items()}, trusted)
-        whole, stopped = map(Calibration.fit, np.sum([shares[site] * own for site, own in bins.items()], axis=0))
-        return cls(whole, stopped) if whole else None
+        whole, *early = map(Calibration.fit, np.sum([shares[site] * own for site, own in bins.items()], axis=0))
+        return cls(whole, *early) if whole else None
 
 
 def _logistic(bins: Array, stiffness: float) -> Array:

@@ -35,7 +35,10 @@ def put(store: Store, file: bytes) -> bool:
         db.execute("DELETE FROM removals WHERE member = ?", [name])
         readmit(store, manifest.site)
         _bar(db, leaving)
-        store.change("add", _described({name: manifest.site}), [name], leaving)
+        [last] = db.execute("SELECT max(until) - 1 FROM terms WHERE member = ?", [name]).fetchone()
+        version = store.change("add", _described({name: manifest.site}), [name], leaving)
+        if last and store.lineup(last) == store.lineup():  # it undoes a removal
+            _copy_derived(store, last, version)
     return True
 
 
@@ -45,12 +48,12 @@ def roll_back(store: Store, target: int) -> int:
         now, then = store.lineup().keys(), store.lineup(store.answering(target)).keys()
         if target == store.version():
             raise FedfragError(f"Version {target} is the latest already. Nothing was changed.")
+        if not then:
+            raise FedfragError(f"Version {target} has no members, so it can't answer. Choose another.")
         version = store.change("rollback", f"to version {target}", then - now, now - then)
         _bar(db, now - then)
         db.executemany("DELETE FROM removals WHERE member = ?", [[name] for name in then])
-        stacks.copy(store, target, version)
-        columns = "rule, site, needed, source, bins, file"
-        db.execute(f"INSERT INTO scores SELECT ?, {columns} FROM scores WHERE version = ?", [version, target])
+        _copy_derived(store, target, version)
     return version
 
 
@@ -93,6 +96,13 @@ def erase(store: Store, site: int) -> None:
 def readmit(store: Store, site: int) -> None:
     with store.writing() as db:
         db.execute("DELETE FROM withdrawals WHERE site = ?", [site])
+
+
+def _copy_derived(store: Store, source: int, target: int) -> None:
+    columns = "rule, site, needed, source, trusted, bins, file"
+    with store.writing() as db:
+        stacks.copy(store, source, target)
+        db.execute(f"INSERT INTO scores SELECT ?, {columns} FROM scores WHERE version = ?", [target, source])
 
 
 def _bar(db: Connection, names: Collection[str]) -> None:

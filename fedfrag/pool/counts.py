@@ -72,11 +72,11 @@ class Counts:
             bins[0] += calibration.binned(probabilities, own)
             for total, part in zip(totals, _by_member(vote.jury, opinions, votes, own, arrivals), strict=True):
                 total += part
-        if len(images):
+        if len(images) and vote.can_stop:
             early = vote.hear(images.pixels, name, rule, early=True)
             stopped = early.asked < members
-            if stopped.sum() >= fewest_a_row and not 0 < (~stopped).sum() < fewest_a_row:
-                bins[1] = calibration.binned(early.probabilities[stopped], labels[stopped])
+            if min(stopped.sum(), (~stopped).sum()) >= fewest_a_row:
+                bins[1:] = [calibration.binned(early.probabilities[own], labels[own]) for own in (stopped, ~stopped)]
         is_rare = images.distinct_counts(classes)[labels] < fewest_a_row * (fewest_a_row > 1)
         cells = np.where(is_rare, [np.full_like(labels, -1), np.where(answers == labels, -1, 0)], [labels, answers])
         return cls(np.column_stack(np.unique(cells.T, axis=0, return_counts=True)), bins, *totals)
@@ -98,7 +98,7 @@ class Counts:
                 or (cells[cells[:, 0] >= 0, 1] < 0).any()
                 or not all((own >= 0).all() and (own <= found.images).all() for own in tallies)
                 or found.bins[0].sum(axis=0).tolist() != [found.images, found.right]
-                or found.bins[1, :, 0].sum() > found.images
+                or found.bins[1:, :, 0].sum() > found.images
                 or (found.bins[..., 1] > found.bins[..., 0]).any()
                 or (found.duties[:, 1:] > found.duties[:, :1]).any()
             ):

@@ -45,10 +45,10 @@ INSERT OR IGNORE INTO copies SELECT site, log.number FROM log JOIN stacks USING 
 CREATE TABLE removals (member TEXT PRIMARY KEY REFERENCES members);
 CREATE TABLE withdrawals (site INTEGER PRIMARY KEY);
 CREATE TABLE pin (version INTEGER NOT NULL);
--- Scores are used once `needed` sites have sent theirs.
+-- Scores are used once `needed` sites have sent theirs, and while the study's `trusted` sites are the same.
 CREATE TABLE scores (
     version INTEGER NOT NULL, rule TEXT NOT NULL, site INTEGER NOT NULL, needed INTEGER NOT NULL, source TEXT NOT NULL,
-    bins BLOB NOT NULL, file BLOB NOT NULL, PRIMARY KEY (version, rule, site))
+    trusted TEXT NOT NULL, bins BLOB NOT NULL, file BLOB NOT NULL, PRIMARY KEY (version, rule, site))
 """,
 }
 

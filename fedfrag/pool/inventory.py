@@ -1,5 +1,6 @@
 """What there is to know about each member, version and change."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -55,6 +56,8 @@ class Event:
     action: str
     version: int
     detail: str
+    entered: list[str]  # ids, less those of sites that were withdrawn since
+    left: list[str]
 
 
 def members(
@@ -104,8 +107,7 @@ def versions(store: Store) -> list[Version]:
             for number, count in db.execute(f"SELECT {column}, count(*) FROM terms WHERE {column} GROUP BY 1"):
                 steps[number] += sign * count
         stacked = {number for [number] in db.execute("SELECT version FROM stacks WHERE stacker NOT NULL")}
-        query = "SELECT version FROM scores GROUP BY version, rule HAVING count(*) >= min(needed)"
-        scored, sizes = {number for [number] in db.execute(query)}, steps.cumsum().tolist()
+        scored, sizes = store.scored(), steps.cumsum().tolist()
         answering, pinned = store.answering(), store.pinned()
         return [
             Version(n, made, change, sizes[n], n in stacked, n in scored, n == answering, n == pinned)
@@ -118,4 +120,15 @@ def events(store: Store, copies_of: int | None = None) -> list[Event]:
     where = "WHERE ?1 IS NULL OR number IN (SELECT entry FROM copies WHERE site = ?1)"
     query = f"SELECT number, {_MADE}, actor, action, version, detail FROM log {where} ORDER BY number"
     with store.reading() as db:
-        return [Event(*row) for row in db.execute(query, [copies_of])]
+        entered, left = defaultdict(list), defaultdict(list)
+        for member, since, until in db.execute("SELECT member, since, until FROM terms"):
+            entered[since].append(member)
+            left[until].append(member)
+        # A version's first entry is the one that made it.
+        firsts = {number for [number] in db.execute("SELECT min(number) FROM log GROUP BY version")}
+        return [
+            Event(
+                n, made, actor, action, version, detail, entered[version] * (n in firsts), left[version] * (n in firsts)
+            )
+            for n, made, actor, action, version, detail in db.execute(query, [copies_of])
+        ]

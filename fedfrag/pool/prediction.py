@@ -67,7 +67,7 @@ class Pool:
         """Score the pool on a data set's test part, or on all of a set that has none."""
         least = self.study.threshold_or(threshold)
         unseen = unseen_images(self._store, dataset)
-        found = answers.answer(self.vote, unseen.images.pixels, rule, early)
+        found = answers.answer(self.vote, unseen.images.pixels, rule, early, least)
         notes = [*unseen.notes, *answers.notes(self.vote, found.rule)]
         if scores.sources(self._store, self.version, found.rule).get(VALIDATION) == unseen.fingerprint:
             notes.append("The calibration was fitted on these images, which flatters it.")

@@ -9,7 +9,7 @@ from fedfrag.pool import claims, rules
 from fedfrag.pool.counts import Counts
 from fedfrag.pool.database import VALIDATION
 from fedfrag.pool.duels import Array
-from fedfrag.pool.store import AT_VERSION, SCORED, Cost, Store
+from fedfrag.pool.store import AT_VERSION, Cost, Store
 
 _SPARE_IMAGES = 30  # a site holds out at most half of its images on average, and chance may add some
 
@@ -34,8 +34,7 @@ def arrivals(store: Store, version: int) -> list[int]:
 
 def sources(store: Store, version: int, rule: str) -> dict[int, str]:
     """The sites that have scored a version. Under `VALIDATION` is the fingerprint of the coordinator's images."""
-    with store.reading() as db:
-        return dict(db.execute("SELECT site, source FROM scores WHERE version = ? AND rule = ?", [version, rule]))
+    return store.scores(version, rule, "source")
 
 
 def admit_counts(store: Store, version: int, rule: str, asked: int, site: int, file: bytes, cost: Cost) -> None:
@@ -56,18 +55,18 @@ def keep_validation(store: Store, version: int, rule: str, counts: Counts, name:
 
 
 def _keep(store: Store, version: int, rule: str, site: int, needed: int, source: str, counts: Counts) -> None:
-    row = [version, rule, site, needed, source, counts.bins.astype("<u4").tobytes(), counts.to_bytes()]
+    row = [version, rule, site, needed, source, store.trusted, counts.bins.astype("<u4").tobytes(), counts.to_bytes()]
     with store.writing() as db:
-        db.execute("INSERT OR REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        db.execute("INSERT OR REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
 def read(store: Store, version: int) -> Scores | None:
     """Those of the stacked vote, where both rules have some. None until enough sites have counted any image."""
-    with store.reading() as db:
-        scored = {rule for [rule] in db.execute(SCORED, {"version": version})}
+    with store.reading():
+        scored = store.scored().get(version, ())
         rule = rules.STACKED if rules.STACKED in scored else rules.DEFAULT
-        rows = db.execute("SELECT site, file FROM scores WHERE version = ? AND rule = ? ORDER BY site", [version, rule])
+        files = store.scores(version, rule, "file") if scored else {}
         shape = len(store.lineup(version)), len(store.study.classes)
-        by_site = {site: Counts.from_bytes(file, *shape) for site, file in rows if scored}
+    by_site = {site: Counts.from_bytes(file, *shape) for site, file in files.items()}
     images = {site: own.images for site, own in by_site.items()}
     return Scores(rule, by_site, claims.shares(images, store.study.trusted_sites)) if any(images.values()) else None

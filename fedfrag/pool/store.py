@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fedfrag.errors import FedfragError, NotFound
 from fedfrag.learners.voter import Voter
@@ -20,8 +20,6 @@ POOL_FILE = "pool.sqlite"
 
 AT_VERSION = "FROM members JOIN terms ON member = id WHERE since <= :version AND coalesce(until > :version, TRUE)"
 _CURRENT = "FROM members JOIN terms ON member = id WHERE until IS NULL"
-# The rules that enough sites have scored at a version.
-SCORED = "SELECT rule FROM scores WHERE version = :version GROUP BY rule HAVING count(*) >= min(needed)"
 
 
 class Cost(NamedTuple):
@@ -178,8 +176,7 @@ class Store(Database):
             files = dict(db.execute(f"SELECT id, file {AT_VERSION} ORDER BY site, slot", at))
             row = db.execute("SELECT committee, seating, stacker FROM stacks WHERE version = :version", at).fetchone()
             asked = row or self.log_has("stack")
-            query = "SELECT site, bins FROM scores WHERE version = ? AND rule = ? ORDER BY site"
-            bins = {rule: dict(db.execute(query, [at["version"], rule])) for [rule] in db.execute(SCORED, at)}
+            bins = {rule: self.scores(at["version"], rule, "bins") for rule in self.scored().get(at["version"], ())}
             is_behind = latest != at["version"] == self.pinned()
         for name, file in files.items():
             if member_id(file) != name:
@@ -196,6 +193,26 @@ class Store(Database):
             for rule, rows in bins.items()
         }
         return Snapshot(at["version"], files, stack, {rule: fit for rule, fit in fits.items() if fit}, tuple(notes))
+
+    def scored(self) -> dict[int, set[str]]:
+        """By version, the rules that enough sites have scored."""
+        query = "SELECT version, rule FROM scores WHERE trusted = ? GROUP BY 1, 2 HAVING count(*) >= min(needed)"
+        found: dict[int, set[str]] = {}
+        with self.reading() as db:
+            for version, rule in db.execute(query, [self.trusted]):
+                found.setdefault(version, set()).add(rule)
+        return found
+
+    def scores(self, version: int, rule: str, column: Literal["bins", "file", "source"]) -> dict[int, Any]:
+        """By site."""
+        query = f"SELECT site, {column} FROM scores WHERE version = ? AND rule = ? AND trusted = ? ORDER BY site"
+        with self.reading() as db:
+            return dict(db.execute(query, [version, rule, self.trusted]))
+
+    @property
+    def trusted(self) -> str:
+        """Trusting a site changes the vote, and so outdates its scores."""
+        return json.dumps(sorted(set(self.study.trusted_sites)))
 
     def _at(self, version: int | None) -> dict[str, int]:
         return {"version": self.version() if version is None else version}

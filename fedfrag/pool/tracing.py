@@ -111,7 +111,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def argsort(self, axis: int = -1, kind: object = None) -> "Traced":
         example = np.argsort(self.example, axis, kind="stable")
-        return self._step(example, "TopK", self.name, _integers(self.shape[axis]), place=1, axis=axis, largest=0)
+        inputs: list[Value] = [self.name, _integers(self.shape[axis])]
+        return Traced(self.graph, self.graph.add_all("TopK", inputs, 2, {"axis": axis, "largest": 0})[1], example)
 
     def astype(self, dtype: DTypeLike) -> "Traced":
         if self.dtype == dtype:

@@ -81,16 +81,18 @@ class Vote:
         """One rule's answers, from all members or from as few as will do."""
         if early and name not in (rules.DEFAULT, rules.STACKED):
             raise FedfragError(f"Only {rules.DEFAULT} and {rules.STACKED} can stop early. Leave out --rule.")
-        if early and self._early:
+        if early and self.can_stop:
             return self._early(pixels, name)
         parts = [self.jury.decide(opinions, name, rule) for opinions in self.panel.batches(pixels)]
         probabilities, agreement = map(np.concatenate, zip(*parts, strict=True))
         return Hearing(probabilities, agreement, np.full(len(pixels), len(self.voters)))
 
     @cached_property
-    def _early(self) -> Early | None:
-        if not can_stop(self.jury.counts):
-            return None
+    def can_stop(self) -> bool:
+        return can_stop(self.jury.counts) and not any(voter.shares_a_pass for voter in self.jury.voters)
+
+    @cached_property
+    def _early(self) -> Early:
         return Early(self.voters, self._believed, self.snapshot.stack, self.panel, self._threads)
 
 

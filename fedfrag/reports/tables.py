@@ -41,10 +41,13 @@ def latex(methods: Mapping[str, Method]) -> str:
 
 def csv_by_seed(methods: Mapping[str, Method]) -> str:
     columns = [field.name for field in fields(Run) if field.name != "curve"]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["method", *columns])
-    for name, method in methods.items():
-        cell = f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name  # or a spreadsheet would run it
-        writer.writerows([cell, *(getattr(run, column) for column in columns)] for run in method.runs)
+    runs = [(name, *(getattr(run, column) for column in columns)) for name, own in methods.items() for run in own.runs]
+    return csv_text([("method", *columns), *runs])
+
+
+def csv_text(table: Sequence[Sequence[object]]) -> str:
+    def inert(cell: object) -> object:  # or a spreadsheet would run it
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in table)
     return text.getvalue()

@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedfrag.data.named import SAMPLE
 from fedfrag.errors import FedfragError
+from fedfrag.federation import averaging
 from fedfrag.files import write_json, write_text
 from fedfrag.pool.rules import Rule
 from fedfrag.pool.vote import several
@@ -74,6 +75,8 @@ def compare(
     first = Scenario.read(
         dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
     )
+    if averages:
+        averaging.initial_state(first.study)  # which refuses learners that can't be averaged
     folder = Path(out).expanduser() if out else Path("comparisons", first.folder_name())
     claim(folder, "comparison", first.identity)
 

@@ -15,7 +15,7 @@ from fedfrag.data.images import Dataset, Images, Indexes
 from fedfrag.data.reading import read_dataset
 from fedfrag.data.splits import Split, stratified_test
 from fedfrag.errors import FedfragError, listing
-from fedfrag.learners.learner import learner_named
+from fedfrag.learners import families
 from fedfrag.reports.setup import Setup
 from fedfrag.study import POLICY, Settings, Study
 
@@ -32,22 +32,22 @@ class Scenario:
     @classmethod
     def read(
         cls, dataset: str | Path, clients: int, split: str, group: str | None, study: str | Path | Settings | None,
-        **options: object,
+        learners: str | None = None, **options: object,
     ) -> Self:  # fmt: skip
         """`options` override the `study`. All that can be is checked before the images are read."""
         if not 1 <= clients <= MAX_CLIENTS:
             raise FedfragError(f"--clients is {clients}. Give a number from 1 to {MAX_CLIENTS:,}.")
         parsed = Split.parse(split)
-        settings = Settings.given(study).with_options(**options)
+        settings = families.chosen(Settings.given(study).with_options(**options), learners)
         for name in settings.learners:
-            learner_named(name)
+            families.need_library(name)
         if settings.window is not None:
             windows.parse(settings.window)
         found = read_dataset(dataset, settings, group)
         if len(np.unique(found.images.labels)) < 2:
             raise FedfragError(f"{found.name} has images of only one class. Give at least two.")
         completed = Study.suiting(settings, found.classes, found.images.pixels.shape[1:], clients)
-        windows.window_sizes(completed.window, completed.image_size)
+        families.check_fit(completed)
         return cls(found, completed, parsed, clients)
 
     def with_study(self, **changes: object) -> Self:

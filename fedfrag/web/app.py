@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.metadata import version as version_of
 from typing import Annotated
 
-from fastapi import FastAPI, Query, Request
+from fastapi import Depends, FastAPI, Query, Request
 from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
@@ -13,7 +13,7 @@ from fedfrag.data.decoding import Encoded
 from fedfrag.data.images import Pixels
 from fedfrag.deployment import limits
 from fedfrag.deployment.service.predicting import built_in, decode_sent
-from fedfrag.errors import FedfragError, NotFound, StorageError
+from fedfrag.errors import FedfragError, NotFound, StorageError, suggestion
 from fedfrag.management import browsing, editing
 from fedfrag.management.folder import Folder
 from fedfrag.pool import answers, inventory
@@ -53,7 +53,13 @@ class State:
 
 def application(folder: Folder, live: Live, token: str | None) -> ASGIApp:
     # FastAPI's own pages of documentation would load scripts from another host.
-    app = FastAPI(title="fedfrag", version=version_of("fedfrag"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="fedfrag",
+        version=version_of("fedfrag"),
+        docs_url=None,
+        redoc_url=None,
+        dependencies=[Depends(_known_parameters)],
+    )
     store, path = folder.store, folder.store.folder
 
     @app.exception_handler(FedfragError)
@@ -147,6 +153,14 @@ def application(folder: Folder, live: Live, token: str | None) -> ASGIApp:
         app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         app.openapi()["security"] = [{"token": []}]
     return Guard(app, token)
+
+
+async def _known_parameters(request: Request) -> None:
+    """A misspelt filter or threshold must not pass for none."""
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    for name in request.query_params.keys() - set(known):
+        choices = suggestion(name, known, "parameters") if known else "It has none."
+        raise FedfragError(f'This call has no parameter "{name}". {choices}')
 
 
 async def _image_in(request: Request) -> bytes:

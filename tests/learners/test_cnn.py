@@ -47,7 +47,7 @@ def test_the_folded_graph_equals_the_torch_module(height, width, channels, norma
     crops = rng.integers(256, size=(5, channels, height, width), dtype=np.uint8)
     net = CnnModule(layout_of(study, window), channels, state).eval()
     expected = net(net.prepare(torch.from_numpy(crops))).detach()
-    arrays = LEARNER.finish(state, study, window)
+    arrays = LEARNER.finish(state, study, window) | {"classes": np.arange(3, dtype=np.int16)}
     LEARNER.check(arrays, study, window)
     np.testing.assert_allclose(scores_of(arrays, study, window, crops), expected, atol=2e-3)
 
@@ -64,8 +64,8 @@ def test_no_pixel_outside_the_window_reaches_training(train, study, flip):
     images = train[np.flatnonzero(train.labels < 2)[:65]]
     masked = replace(images, pixels=np.full_like(images.pixels, 200))
     WINDOW.crop(masked.pixels)[:] = WINDOW.crop(images.pixels)
-    shifting = study.with_options(shift=3, flip=flip)
-    first, second = LEARNER.fit([Job(shifting, own, WINDOW, (0,)) for own in (images, masked)])
+    shifting = study.with_options(shift=3, flip=flip, rotate=30 * flip, zoom=0.3 * flip)
+    [first], [second] = (LEARNER.fit([Job(shifting, own, WINDOW, (0,))]) for own in (images, masked))
     np.testing.assert_equal(first, second)
 
 

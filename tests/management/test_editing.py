@@ -56,6 +56,13 @@ def test_removing_asks_first_and_can_be_undone(copied, command, test):
     assert "to version 8" in command("pool", "log", copied).stdout
 
 
+def test_putting_a_member_back_restores_the_stacked_vote_and_the_calibration(stacked, copy_of, test):
+    before, name = table(study := copy_of(stacked), test.pixels[:20]), ids(study)[2]
+    fedfrag.remove(study, name)
+    assert [own.left for own in fedfrag.audit(study) if own.left] == [[name]]
+    assert fedfrag.add(study, name).notes == () and (table(study, test.pixels[:20]) == before).all()
+
+
 def test_a_pinned_version_answers_whatever_changes(copied, test):
     before = fedfrag.load(copied).predict(test.pixels[:5])
     fedfrag.pin(copied, 8)
@@ -97,7 +104,7 @@ def test_every_version_stays_the_list_that_it_was_less_the_withdrawn(simulated, 
             elif step == "add" and name in known - now:
                 fedfrag.add(study, name)
                 history.append(now | {name})
-            elif step == "rollback" and target < len(history):
+            elif step == "rollback" and target < len(history) and history[target - 1]:
                 fedfrag.rollback(study, target)
                 history.append(history[target - 1])
             elif step == "withdraw":

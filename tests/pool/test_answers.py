@@ -18,6 +18,12 @@ def test_an_unscored_pool_says_so(copied, test):
             guess(copied)
 
 
+def test_trusting_a_site_outdates_the_calibration(copied, test):
+    settings = copied / "study.toml"
+    settings.write_text(settings.read_text().replace("trusted_sites = []", "trusted_sites = [3]"))
+    assert not fedfrag.load(copied).predict(test.pixels[:1])[0].calibrated
+
+
 def test_calibration_keeps_the_labels_and_belongs_to_its_rule(stacked, test):
     pool = fedfrag.load(stacked.study)
     answers, raw = pool.predict(test.pixels), pool.vote(test.pixels, {"stacked": None}).probabilities["stacked"]
@@ -51,7 +57,7 @@ def both_ways(stacked, test):
     return pool, pool.predict(test.pixels), pool.predict(test.pixels, early=True)
 
 
-def test_stopping_early_asks_fewer_members_for_nearly_the_same_answers(both_ways):
+def test_stopping_early_asks_fewer_members_for_nearly_the_same_answers(both_ways, test):
     pool, whole, early = both_ways
     members = len(pool.members())
     assert {answer.asked for answer in whole} == {members} and min(answer.asked for answer in early) >= 2
@@ -59,8 +65,9 @@ def test_stopping_early_asks_fewer_members_for_nearly_the_same_answers(both_ways
     assert np.mean([ours.label == theirs.label for ours, theirs in zip(early, whole, strict=True)]) > 0.99
     for ours, theirs in zip(early, whole, strict=True):
         if ours.asked == members:
-            assert ours.probabilities == pytest.approx(theirs.probabilities, abs=1e-4)
-            assert ours.agreement == theirs.agreement
+            assert (ours.label, ours.agreement) == (theirs.label, theirs.agreement)
+    held_back = [own for own in pool.predict(test.pixels, early=True, threshold=0.97) if own.abstained]
+    assert {own.asked for own in held_back} == {members}
     with pytest.raises(FedfragError, match="can stop early"):
         pool.predict(np.zeros((1, 28, 28)), "soft", early=True)
 

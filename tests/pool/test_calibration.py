@@ -42,7 +42,7 @@ def test_too_few_images_give_no_calibration():
 
 
 def test_a_site_that_claims_a_million_images_does_not_rule_the_fit():
-    honest = {site: np.stack([binned(*drawn(site, 300, 10, 2))] * 2) for site in range(6)}
+    honest = {site: np.stack([binned(*drawn(site, 300, 10, 2))] * 3) for site in range(6)}
     lie = np.zeros_like(honest[0])
     lie[0, :, 0] = 25_000
     probabilities, _ = drawn(9, 500, 10, 2)

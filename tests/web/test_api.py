@@ -46,13 +46,15 @@ def test_the_api_gives_what_python_gives(copied, host, image):
 
         described = web.get("/openapi.json").json()["paths"]
         for path in (path for path, calls in described.items() if "get" in calls):
-            assert web.get(path.format(member=member["id"]), params={"version": 8}).status_code == 200
+            asked = {own["name"]: 8 for own in described[path]["get"].get("parameters", ()) if own["name"] == "version"}
+            assert web.get(path.format(member=member["id"]), params=asked).status_code == 200
         assert "requestBody" in described["/api/predict"]["post"]
 
 
 def test_bad_requests_are_refused_with_the_cause(copied, host, image):
     with httpx.Client(base_url=host(copied)) as web:
         for options, status, cause in [
+            ({"content": image.read_bytes(), "params": {"treshold": 1}}, 400, 'Did you mean "threshold"'),
             ({"content": b"text"}, 400, "not an image"),
             ({"content": image.read_bytes()[:-40]}, 400, "can't be read"),
             ({"files": {"file": image.read_bytes()}}, 400, "--data-binary"),

@@ -86,6 +86,10 @@ def request(
         supersede(deployment.store, db)
         latest = [request for request in mail.requests(db) if request.kind == kind][-1]
         found, notes = request_status(deployment, db, latest), kit_notes(deployment, db)
+        if {"stack", "evaluate"} <= mail.open_requests(db).keys():
+            notes += (
+                "These counts can't calibrate a stacked vote that is still to come. Ask for them again after it.",
+            )
     return Requested(found, _write_files(deployment, latest, Path(files).expanduser()) if files else {}, notes)
 
 

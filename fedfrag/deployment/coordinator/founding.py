@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedfrag.data import windows
-from fedfrag.data.reading import read_dataset
+from fedfrag.data.reading import image_shape, read_dataset
 from fedfrag.deployment.coordinator.deployment import Deployment, check_unused
 from fedfrag.errors import FedfragError
-from fedfrag.learners.learner import learner_named
+from fedfrag.learners import families
 from fedfrag.study import Settings, Study
+
+_FOR_PHOTOGRAPHS = "pretrained:resnet18.a1_in1k"
+_PHOTOGRAPH_SIDE = 128
 
 
 @dataclass(frozen=True)
 class Founded:
     study: str  # the folder
     settings: dict[str, Any]
+    notes: tuple[str, ...]
 
 
 def init(
@@ -44,13 +47,15 @@ def init(
     check_unused(path)
     if sites < 1:
         raise FedfragError(f"--sites is {sites}. Give the number of sites that you expect, 1 or more.")
-    settings = Settings.given(study).with_options(
-        classes=classes, image_size=image_size, channels=channels, allow=allow, window=window, learners=learner,
-        epochs=epochs, seed=seed,
+    given = Settings.given(study)
+    settings = given.with_options(
+        classes=classes, image_size=image_size, channels=channels, allow=allow, window=window, epochs=epochs,
+        seed=seed,
     )  # fmt: skip
-    for name in settings.learners:
-        learner_named(name)
+    settings, notes = families.chosen(settings, learner), tuple[str, ...]()
     if like is not None:
+        if learner is None and "learners" not in given.model_fields_set:
+            settings, notes = _suiting_photographs(settings, like)
         found = read_dataset(like, settings)
         completed = Study.suiting(settings, found.classes, found.images.pixels.shape[1:], sites)
     elif settings.classes and settings.image_size and settings.channels:
@@ -59,6 +64,20 @@ def init(
         raise FedfragError(
             "A study needs --like with example images, or all of --classes, --image-size and --channels."
         )
-    windows.window_sizes(completed.window, completed.image_size)
+    families.check_fit(completed)
     Deployment.create(path, completed)
-    return Founded(str(path), completed.model_dump(mode="json"))
+    return Founded(str(path), completed.model_dump(mode="json"), notes)
+
+
+def _suiting_photographs(settings: Settings, like: str | Path) -> tuple[Settings, tuple[str, ...]]:
+    """A net that starts from nothing learns little from a site's few large colour images."""
+    pretrained = settings.with_options(learners=_FOR_PHOTOGRAPHS)
+    channels, *sides = image_shape(like, pretrained)
+    if channels != 3 or max(sides) < _PHOTOGRAPH_SIDE:
+        return settings, ()
+    try:
+        families.need_library(_FOR_PHOTOGRAPHS)
+    except FedfragError as error:
+        return settings, (f"These look like photographs, for which another learner does far better. {error}",)
+    note = f"These look like photographs, so the learner is {_FOR_PHOTOGRAPHS}. Sites need its extra and its weights."
+    return pretrained, (note,)

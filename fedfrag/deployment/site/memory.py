@@ -1,15 +1,12 @@
 """What a site keeps between runs: its members, a renewed certificate, and a record of its answers."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
-
-import click
 
 from fedfrag.deployment import certificates
 from fedfrag.deployment.kit import Kit
 from fedfrag.errors import FedfragError
-from fedfrag.files import write_private
+from fedfrag.files import state_folder, write_private
 
 _LAYOUT = "v1"
 _MEMBERS = {False: "members", True: "trial"}
@@ -24,7 +21,7 @@ class Memory:
     """It goes by the study and the site, and not by the kit's file, so a reissued kit finds it."""
 
     def __init__(self, kit: Kit, root: str | Path | None) -> None:
-        root = Path(root or os.environ.get("FEDFRAG_STATE") or click.get_app_dir("fedfrag", roaming=False))
+        root = Path(root or state_folder())
         holder = certificates.key_id(kit.identity.certificate)[:16] if kit.site is None else f"site-{kit.site}"
         self.folder = root.expanduser() / f"{certificates.key_id(kit.issuer)[:16]}-{holder}"
         if any(found.name != _LAYOUT for found in self.folder.glob("v*")):

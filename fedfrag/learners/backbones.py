@@ -1,0 +1,90 @@
+"""A timm backbone on this machine: its weights, their hash, and its two parts."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedfrag.errors import FedfragError, printable
+from fedfrag.files import cache_folder, read_json, write_json
+from fedfrag.learners.families import need_library
+from fedfrag.rounding import Floats
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+FOLDER_VARIABLE = "FEDFRAG_BACKBONES"
+_FILES = "config.json", "model.safetensors"
+_SHORT_NAMES = {
+    "resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k", "vgg16": "vgg16.tv_in1k",
+    "inception_v3": "inception_v3.tv_in1k", "inceptionv3": "inception_v3.tv_in1k",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    weights: Path
+    digest: str
+    scaling: tuple[Floats, Floats]  # a gain and a bias for pixels, which also give a grey image three channels
+
+    @cached_property
+    def parts(self) -> tuple["GraphModule", "GraphModule"]:
+        """All but the last block, and that block."""
+        need_library(f"pretrained:{self.name}")
+        from fedfrag.learners.splitting import split
+
+        return split(self.name, self.weights)
+
+
+@cache
+def backbone(name: str, root: str | None) -> Backbone:
+    """From the folder `root`, or else from the hub. After the first time it needs neither timm nor a connection."""
+    name = _SHORT_NAMES.get(name.lower(), name)
+    if not re.fullmatch(r"\w[\w-]{0,80}\.[\w.-]{1,80}", name, re.ASCII):
+        raise FedfragError(
+            f'"{printable(name, 80)}" is not a backbone. Give timm\'s name with its tag, as in resnet18.a1_in1k.'
+        )
+    config, weights = [Path(root, name, file).expanduser() for file in _FILES] if root else _downloaded(name)
+    try:
+        settings = json.loads(config.read_bytes())["pretrained_cfg"]
+        mean, deviation = (np.array(settings[key], np.float32).reshape(3, 1, 1) for key in ("mean", "std"))
+        gain, bias = (own.astype(np.float32) for own in (1 / (255 * deviation), -mean / deviation))
+        return Backbone(name, weights, _digest(weights), (gain, bias))
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise FedfragError(
+            f"{config.parent} must hold {' and '.join(_FILES)}, as at https://huggingface.co/timm/{name}."
+        ) from error
+
+
+def named(name: str) -> Backbone:
+    return backbone(name, os.environ.get(FOLDER_VARIABLE) or None)
+
+
+def _downloaded(name: str) -> list[Path]:
+    note = cache_folder() / "backbones" / f"{name}.json"
+    if note.is_file() and all(own.is_file() for own in map(Path, read_json(note))):
+        return list(map(Path, read_json(note)))
+    need_library(f"pretrained:{name}")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        paths = [hf_hub_download(f"timm/{name}", file) for file in _FILES]
+    except Exception as error:  # the hub's and the HTTP client's errors share no other base
+        raise FedfragError(
+            f"The backbone {name} could not be downloaded ({type(error).__name__}). Check its name and the connection, "
+            f"or put its {' and '.join(_FILES)} in FOLDER/{name}, and set {FOLDER_VARIABLE}=FOLDER."
+        ) from error
+    write_json(note, paths)
+    return list(map(Path, paths))
+
+
+def _digest(weights: Path) -> str:
+    with weights.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,72 @@
+"""The learners by name. A name from another machine can pick among these, and can never bring code."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+from fedfrag.data import windows
+from fedfrag.errors import FedfragError, suggestion
+from fedfrag.learners.learner import Learner, NetLearner
+from fedfrag.member import Window
+from fedfrag.study import Settings, Study
+
+_NETS = "mlp", "lenet", "cnn3", "resnet", "densenet", "ensnet", "ensnet-base"
+NAMES = "cnn", *_NETS, "svm", "xgboost"
+PRETRAINED, OWN = "pretrained:", "own:"
+_LIBRARIES = {"svm": "sklearn", "xgboost": "xgboost", "pretrained": "timm"}  # by extra
+
+
+@cache
+def learner_named(name: str) -> Learner:
+    found: Learner
+    if name in _NETS:
+        found = import_module("fedfrag.learners.planned").Planned(name)
+    elif name in NAMES:
+        found = import_module(f"fedfrag.learners.{name}").LEARNER
+    elif name.startswith(PRETRAINED):
+        found = import_module("fedfrag.learners.pretrained").Pretrained(name.removeprefix(PRETRAINED))
+    elif name.startswith(OWN):
+        found = import_module("fedfrag.learners.own").Own(name)
+    else:
+        known = suggestion(name, [*NAMES, f"{PRETRAINED}NAME"], "learners")
+        raise FedfragError(f'There is no learner "{name}". {known} Name your own with --learner FILE.py:CLASS.')
+    return found
+
+
+def averaged(study: Study) -> tuple[str, NetLearner]:
+    """The learner that FedAvg trains: the study's first that can be averaged."""
+    for name in study.learners:
+        if isinstance(learner := learner_named(name), NetLearner):
+            return name, learner
+    raise FedfragError(f"FedAvg can't average {', '.join(study.learners)}. Add a net such as cnn to the learners.")
+
+
+def chosen(settings: Settings, given: str | None) -> Settings:
+    """With the operator's own choice of learners, which alone may name code, in place of the study's."""
+    from fedfrag.learners import registry
+
+    names = settings.learners if given is None else settings.with_options(learners=given).learners
+    names = tuple(registry.resolved(name, may_import=given is not None) for name in names)
+    for name in names:
+        learner_named(name)
+    return settings.with_options(learners=names)
+
+
+def need_library(name: str) -> None:
+    extra = name.partition(":")[0]
+    if extra in _LIBRARIES and not find_spec(_LIBRARIES[extra]):
+        raise FedfragError(f'The learner {name} needs {_LIBRARIES[extra]}. Run: pip install "fedfrag[{extra}]"')
+
+
+def check_fit(study: Study) -> None:
+    """Refuse now what would fail only when a site trains."""
+    for size in windows.window_sizes(study.window, study.image_size):
+        for name in dict.fromkeys(study.learners):
+            check_window(name, study, Window(0, 0, *size))
+
+
+def check_window(name: str, study: Study, window: Window) -> None:
+    try:
+        learner_named(name).forms(study, window, len(study.classes))
+    except ValueError as error:
+        raise FedfragError(f"The learner {name} does not suit this study: {error}.") from error

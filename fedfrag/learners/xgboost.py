@@ -1,0 +1,94 @@
+"""Boosted trees, by XGBoost. They are stored as complete trees, which no values can make unsafe to walk."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from fedfrag.learners import gridded
+from fedfrag.learners.graph import Graph
+from fedfrag.learners.learner import Form, Job, Learner, Outputs, Trained
+from fedfrag.member import Arrays, Window
+from fedfrag.study import Study
+
+_ROUNDS = 60
+_DEPTH = 4
+_FORKS = 2**_DEPTH - 1
+_STEP = 1 / 128  # to which features are rounded down, so that a threshold takes a byte
+_SETTINGS = {"eta": 0.3, "max_depth": _DEPTH, "colsample_bytree": 0.25, "max_bin": 32, "min_child_weight": 0.3}
+
+
+class Xgboost(Learner):
+    def learn(self, jobs: Sequence[Job], classes: int) -> Iterator[Trained]:
+        import xgboost
+
+        for job in jobs:
+            labels, steps = job.images.labels, np.floor(gridded.features(job) / _STEP).clip(max=255)
+            weights = len(labels) / classes / np.bincount(labels)[labels]
+            seed = int(np.random.default_rng(job.seed).integers(2**31))
+            settings = _SETTINGS | {"objective": "multi:softprob", "num_class": classes, "base_score": 0, "seed": seed}
+            model = xgboost.train(settings | {"nthread": 1}, xgboost.DMatrix(steps, labels, weight=weights), _ROUNDS)
+            yield as_arrays(model, classes), []
+
+    def forms(self, study: Study, window: Window, classes: int) -> Mapping[str, Form]:
+        forks = _ROUNDS * classes, _FORKS
+        return {
+            "features": Form(forks, np.uint16),
+            "thresholds": Form(forks, np.uint8),
+            "leaves": Form((forks[0], _FORKS + 1)),
+            "offset": Form((classes,)),
+        }
+
+    def check_model(self, arrays: Arrays, study: Study, window: Window) -> None:
+        if arrays["features"].max() >= gridded.size(study, window):
+            raise ValueError("its trees read a feature that there is not")
+
+    def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
+        trees, classes = len(arrays["leaves"]), len(arrays["offset"])
+        scaled = graph.add("Mul", gridded.add_features(graph, study, window), np.array(1 / _STEP, np.float32))
+        # Each fork's outcome, for all at once: (trees, forks, images). Images go last, where the loops are long.
+        values = graph.add("Gather", graph.add("Transpose", scaled), arrays["features"].astype(np.int64))
+        is_right = graph.add("GreaterOrEqual", values, arrays["thresholds"][..., None].astype(np.float32))
+        # A leaf is reached where all the forks on its way went its way.
+        turns = _turns()
+        agreeing = graph.add("MatMul", turns, graph.add("Cast", is_right, to=TensorProto.FLOAT))
+        reached = graph.add("Relu", graph.add("Add", agreeing, 1 - turns.clip(0).sum(axis=1, keepdims=True)))
+        gains = graph.add("MatMul", arrays["leaves"][:, None], reached)
+        by_class = graph.add("Reshape", gains, np.array([trees // classes, classes, -1], np.int64))
+        totals = graph.add("ReduceSum", by_class, np.array([0], np.int64), keepdims=0)
+        return Outputs(graph.add("Add", graph.add("Transpose", totals), arrays["offset"]))
+
+
+def as_arrays(model: Any, classes: int) -> Arrays:
+    """The children of fork n are 2n + 1 and 2n + 2. A leaf above the last level is copied to all below it."""
+    trees = json.loads(model.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+    features, thresholds = np.zeros((len(trees), _FORKS), np.uint16), np.zeros((len(trees), _FORKS), np.uint8)
+    leaves = np.zeros((len(trees), _FORKS + 1), np.float32)
+    for number, tree in enumerate(trees):
+        nodes = [0]
+        for fork in range(_FORKS):
+            node = nodes[fork]
+            if tree["left_children"][node] < 0:
+                nodes += [node, node]
+                continue
+            nodes += [tree["left_children"][node], tree["right_children"][node]]
+            features[number, fork] = tree["split_indices"][node]
+            thresholds[number, fork] = np.clip(np.ceil(tree["split_conditions"][node]), 0, 255)
+        leaves[number] = [tree["split_conditions"][node] for node in nodes[_FORKS:]]
+    return {"features": features, "thresholds": thresholds, "leaves": leaves, "offset": np.zeros(classes, np.float32)}
+
+
+def _turns() -> np.ndarray:
+    """(leaves, forks): 1 where the way to a leaf turns right at a fork, and -1 where it turns left."""
+    turns = np.zeros((_FORKS + 1, _FORKS), np.float32)
+    for leaf, row in enumerate(turns):
+        node = _FORKS + leaf
+        while node:
+            node, is_right = divmod(node - 1, 2)
+            row[node] = 1 if is_right else -1
+    return turns
+
+
+LEARNER = Xgboost()

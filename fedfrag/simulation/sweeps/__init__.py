@@ -1,0 +1,1 @@
+"""`sweep`: a grid of simulations, with repeats."""

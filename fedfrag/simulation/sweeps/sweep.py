@@ -1,0 +1,150 @@
+"""Running a sweep."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fedfrag.data.splits import Split
+from fedfrag.data.windows import WHOLE
+from fedfrag.files import write_json, write_text
+from fedfrag.learners import families
+from fedfrag.member import member_id
+from fedfrag.pool import rules
+from fedfrag.pool.store import STUDY_FILE, Cost, Snapshot, Store
+from fedfrag.pool.vote import Vote, resolve
+from fedfrag.reports.sweep import Epoch, Point, Repeat, Setting, Sweep, as_csv, steps_between
+from fedfrag.simulation import workers
+from fedfrag.simulation.resuming import claim, remembered
+from fedfrag.simulation.scenario import Scenario
+from fedfrag.simulation.sites import Machine, Progress, Sites, deal
+from fedfrag.simulation.sweeps.members import Kept, Shelf
+from fedfrag.simulation.sweeps.plan import Plan
+from fedfrag.study import Settings
+
+
+def sweep(
+    file: str | Path,
+    *,
+    dataset: str | Path | None = None,
+    epochs: int | None = None,
+    out: str | Path | None = None,
+    workers: int | None = None,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Sweep:
+    """Run each setting of the file's grid, and write the tables and plots to the folder `out`.
+
+    Calling it again resumes, also after the grid has been changed. `dataset` and `epochs` override the file's.
+
+    >>> [(setting.members, setting.accuracy) for setting in fedfrag.sweep("sizes.toml").settings]
+    """
+    started, path = time.perf_counter(), Path(file).expanduser()
+    machine, plan = Machine.checked(workers, device, progress), Plan.read(path)
+    resolve(*plan.rules)
+    settings = Settings(**plan.study).with_options(members_per_site=1, epochs=epochs)
+    # The images are read once, at the size that the most demanding learner asks for.
+    named = dict.fromkeys(name.strip() for mix in plan.grid.learner for name in mix.split(","))
+    settings = settings.with_options(learners=list(named) or None)
+    first = Scenario.read(dataset or plan.dataset, max(plan.grid.members), plan.split or "iid", plan.group, settings)
+    scenarios = {point: _at(first, point) for point in plan.grid.points()}
+    claim(folder := Path(out).expanduser() if out else Path("sweeps", path.stem), "sweep", {})
+
+    runner = _Runner(plan, machine, folder, f"{first.dataset.fingerprint()} {plan.group}")
+    repeats: dict[Point, list[Repeat]] = {point: [] for point in scenarios}
+    for seed in range(first.study.seed, first.study.seed + plan.repeats):
+        for point, scenario in scenarios.items():
+            repeats[point].append(runner.run(scenario.with_study(seed=seed), f"{point.label()}, seed {seed}"))
+    found = [Setting.of(point, own) for point, own in repeats.items()]
+    result = Sweep(
+        str(folder), first.dataset.name, first.study.epochs, found, steps_between(found),
+        runner.shelf.trained, time.perf_counter() - started, first.notes() + (plan.note,) * bool(plan.note),
+    )  # fmt: skip
+    _write(result, folder)
+    return result
+
+
+def _at(first: Scenario, point: Point) -> Scenario:
+    settings = families.chosen(first.study.with_options(window=point.window, learners=point.learner), None)
+    study = first.study.with_options(window=settings.window, learners=settings.learners)
+    for name in study.learners:
+        families.need_library(name)
+    families.check_fit(study)
+    split = Split("bootstrap", point.sample_size) if point.sample_size else first.split
+    return replace(first, study=study, split=split, clients=point.members)
+
+
+class _Runner:
+    def __init__(self, plan: Plan, machine: Machine, folder: Path, data: str) -> None:
+        self._plan, self._machine, self._folder, self._data = plan, machine, folder, data
+        self.shelf = Shelf(folder / "members", data, plan.curves)
+
+    def run(self, scenario: Scenario, label: str) -> Repeat:
+        plan, study = self._plan, scenario.study
+        key = [self._data, scenario.clients, str(scenario.split), study.for_training(), plan.rules, plan.curves]
+        found = Repeat.read(remembered(self._folder / "runs", "pool", key, lambda: asdict(self._pool(scenario, label))))
+        if not (plan.full_model or plan.curves):
+            return found
+        whole = study.with_options(window=WHOLE, learners=study.learners[:1], held_out=0, rounding=0)
+        alone = replace(scenario, study=whole, split=Split("iid"), clients=1)
+        key = [self._data, whole.for_training(), plan.curves]
+        curve = remembered(self._folder / "runs", "full", key, lambda: self._full(alone, f"Full model, {label}"))
+        epochs = [replace(own, full_model=curve[min(own.epoch, len(curve)) - 1]) for own in found.curve]
+        return replace(found, full_model=curve[-1], curve=epochs)
+
+    def _pool(self, scenario: Scenario, label: str) -> Repeat:
+        with ExitStack() as cleanup:
+            sites = self._dealer(scenario, cleanup)
+            kept, chosen = self.shelf.members(scenario, sites, label), self._plan.rules
+            pool = _snapshot([own.files[-1] for own in kept])
+            if rules.STACKED in chosen:
+                pool = _stacked(sites(), kept, cleanup.enter_context(workers.scratch_folder()))
+        accuracies, members = self._scored(scenario, pool, *chosen)
+        curve, rule = [], rules.DEFAULT if chosen[0] == rules.STACKED else chosen[0]
+        for epoch in range(1, 1 + max(len(own.files) for own in kept) * self._plan.curves):
+            vote, alone = self._scored(scenario, _snapshot([own.after(epoch) for own in kept]), rule)
+            curve.append(Epoch(epoch, alone, vote[rule], None))
+        spent = sum(own.cpu_seconds for own in kept), sum(map(len, pool.files.values()))
+        return Repeat(scenario.study.seed, accuracies, members, None, *spent, curve)
+
+    def _full(self, alone: Scenario, label: str) -> list[float]:
+        with ExitStack() as cleanup:
+            [kept] = self.shelf.members(alone, self._dealer(alone, cleanup), label)
+        files = kept.files if self._plan.curves else kept.files[-1:]
+        return [self._scored(alone, _snapshot([file]), "soft")[0]["soft"] for file in files]
+
+    def _dealer(self, scenario: Scenario, cleanup: ExitStack) -> Callable[[], Sites]:
+        return cache(lambda: cleanup.enter_context(deal(scenario, self._machine)))
+
+    def _scored(self, scenario: Scenario, pool: Snapshot, *chosen: str) -> tuple[dict[str, float], list[float]]:
+        """The accuracy of each rule, and of each member alone."""
+        test = scenario.test
+        tally = Vote(pool, scenario.study, self._machine.workers)(test.pixels, resolve(*chosen))
+        found = {name: float(np.mean(own.argmax(axis=1) == test.labels)) for name, own in tally.probabilities.items()}
+        return found, (tally.members == test.labels).mean(axis=1).tolist()
+
+
+def _snapshot(files: list[bytes]) -> Snapshot:
+    return Snapshot(0, {member_id(file): file for file in files})
+
+
+def _stacked(sites: Sites, kept: list[Kept], scratch: Path) -> Snapshot:
+    write_text(scratch / STUDY_FILE, sites.scenario.study.to_toml())
+    store = Store(scratch, create=True)
+    for site, own in enumerate(kept):
+        store.admit(site, own.files[-1:], Cost())
+    sites.stack(store)
+    return store.snapshot()
+
+
+def _write(result: Sweep, folder: Path) -> None:
+    from fedfrag.reports import sweep_plots
+
+    write_json(folder / "results.json", asdict(result))
+    for name, text in as_csv(result).items():
+        write_text(folder / f"{name}.csv", text)
+    sweep_plots.draw(result, folder)
