@@ -15,6 +15,7 @@ from fedfrag.study import Study
 
 IMAGES = "images"
 OPSET = 21
+ML_DOMAIN = "ai.onnx.ml"
 _PIXELS_A_RUN = 2**15  # more at a time would spill the feature maps out of the processor's cache
 
 Value = str | NDArray[Any]  # a node's output, or a constant
@@ -75,7 +76,8 @@ class Graph:
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, (shapes or {}).get(name)) for name in outputs],
             [constant for constant in self._constants if constant.name in needed],
         )
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+        opsets = [("", OPSET), *[(ML_DOMAIN, 3)] * any(node.domain for node in nodes)]
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid(*own) for own in opsets], ir_version=10)
 
 
 class Runner:

@@ -5,19 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from fedfrag.learners import gridded
-from fedfrag.learners.graph import Graph
+from fedfrag.learners.graph import ML_DOMAIN, Graph
 from fedfrag.learners.learner import Form, Job, Learner, Outputs, Trained
 from fedfrag.member import Arrays, Window
 from fedfrag.study import Study
 
-_ROUNDS = 60
+ROUNDS = 60
 _DEPTH = 4
 _FORKS = 2**_DEPTH - 1
 _STEP = 1 / 128  # to which features are rounded down, so that a threshold takes a byte
-_SETTINGS = {"eta": 0.3, "max_depth": _DEPTH, "colsample_bytree": 0.25, "max_bin": 32, "min_child_weight": 0.3}
+SETTINGS = {"eta": 0.3, "max_depth": _DEPTH, "colsample_bytree": 0.25, "max_bin": 32, "min_child_weight": 0.3}
 
 
 class Xgboost(Learner):
@@ -28,12 +27,12 @@ class Xgboost(Learner):
             labels, steps = job.images.labels, np.floor(gridded.features(job) / _STEP).clip(max=255)
             weights = len(labels) / classes / np.bincount(labels)[labels]
             seed = int(np.random.default_rng(job.seed).integers(2**31))
-            settings = _SETTINGS | {"objective": "multi:softprob", "num_class": classes, "base_score": 0, "seed": seed}
-            model = xgboost.train(settings | {"nthread": 1}, xgboost.DMatrix(steps, labels, weight=weights), _ROUNDS)
+            settings = SETTINGS | {"objective": "multi:softprob", "num_class": classes, "base_score": 0, "seed": seed}
+            model = xgboost.train(settings | {"nthread": 1}, xgboost.DMatrix(steps, labels, weight=weights), ROUNDS)
             yield as_arrays(model, classes), []
 
     def forms(self, study: Study, window: Window, classes: int) -> Mapping[str, Form]:
-        forks = _ROUNDS * classes, _FORKS
+        forks = ROUNDS * classes, _FORKS
         return {
             "features": Form(forks, np.uint16),
             "thresholds": Form(forks, np.uint8),
@@ -48,17 +47,24 @@ class Xgboost(Learner):
     def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
         trees, classes = len(arrays["leaves"]), len(arrays["offset"])
         scaled = graph.add("Mul", gridded.add_features(graph, study, window), np.array(1 / _STEP, np.float32))
-        # Each fork's outcome, for all at once: (trees, forks, images). Images go last, where the loops are long.
-        values = graph.add("Gather", graph.add("Transpose", scaled), arrays["features"].astype(np.int64))
-        is_right = graph.add("GreaterOrEqual", values, arrays["thresholds"][..., None].astype(np.float32))
-        # A leaf is reached where all the forks on its way went its way.
-        turns = _turns()
-        agreeing = graph.add("MatMul", turns, graph.add("Cast", is_right, to=TensorProto.FLOAT))
-        reached = graph.add("Relu", graph.add("Add", agreeing, 1 - turns.clip(0).sum(axis=1, keepdims=True)))
-        gains = graph.add("MatMul", arrays["leaves"][:, None], reached)
-        by_class = graph.add("Reshape", gains, np.array([trees // classes, classes, -1], np.int64))
-        totals = graph.add("ReduceSum", by_class, np.array([0], np.int64), keepdims=0)
-        return Outputs(graph.add("Add", graph.add("Transpose", totals), arrays["offset"]))
+        nodes, forks = np.arange(2 * _FORKS + 1), np.tile(np.arange(2 * _FORKS + 1) < _FORKS, trees)
+
+        def by_node(of_forks: Any) -> list[Any]:
+            padded = np.zeros((trees, len(nodes)), int)
+            padded[:, :_FORKS] = of_forks
+            return padded.ravel().tolist()
+
+        tree_of, node_of = np.repeat(np.arange(trees), len(nodes)), np.tile(nodes, trees)
+        totals = graph.add(
+            "TreeEnsembleRegressor", scaled, domain=ML_DOMAIN, n_targets=classes,
+            nodes_treeids=tree_of.tolist(), nodes_nodeids=node_of.tolist(),
+            nodes_modes=np.where(forks, "BRANCH_LT", "LEAF").tolist(),
+            nodes_featureids=by_node(arrays["features"]), nodes_values=list(map(float, by_node(arrays["thresholds"]))),
+            nodes_truenodeids=by_node(2 * nodes[:_FORKS] + 1), nodes_falsenodeids=by_node(2 * nodes[:_FORKS] + 2),
+            target_treeids=tree_of[~forks].tolist(), target_nodeids=node_of[~forks].tolist(),
+            target_ids=(tree_of[~forks] % classes).tolist(), target_weights=arrays["leaves"].ravel().tolist(),
+        )  # fmt: skip
+        return Outputs(graph.add("Add", totals, arrays["offset"]))
 
 
 def as_arrays(model: Any, classes: int) -> Arrays:
@@ -78,17 +84,6 @@ def as_arrays(model: Any, classes: int) -> Arrays:
             thresholds[number, fork] = np.clip(np.ceil(tree["split_conditions"][node]), 0, 255)
         leaves[number] = [tree["split_conditions"][node] for node in nodes[_FORKS:]]
     return {"features": features, "thresholds": thresholds, "leaves": leaves, "offset": np.zeros(classes, np.float32)}
-
-
-def _turns() -> np.ndarray:
-    """(leaves, forks): 1 where the way to a leaf turns right at a fork, and -1 where it turns left."""
-    turns = np.zeros((_FORKS + 1, _FORKS), np.float32)
-    for leaf, row in enumerate(turns):
-        node = _FORKS + leaf
-        while node:
-            node, is_right = divmod(node - 1, 2)
-            row[node] = 1 if is_right else -1
-    return turns
 
 
 LEARNER = Xgboost()
