@@ -1,5 +1,7 @@
 """A planned net in torch, for training."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -43,11 +45,10 @@ class PlannedModule(Net):
                 )
                 if var is None:
                     return functional.group_norm(x, layer.groups, gain, bias, NORM_EPSILON)
-                if layer.output[2:] == (1, 1):  # as maps of one pixel, it would take a path that is many times slower
-                    return functional.batch_norm(x.flatten(1), mean, var, gain, bias, self.training, 0.2, NORM_EPSILON)[
-                        ..., None, None
-                    ]
-                return functional.batch_norm(x, mean, var, gain, bias, self.training, 0.2, NORM_EPSILON)
+                normalize = partial(functional.batch_norm, training=self.training, momentum=0.2, eps=NORM_EPSILON)
+                if layer.output[2:] == (1, 1):
+                    return normalize(x.flatten(1), mean, var, gain, bias)[..., None, None]
+                return normalize(x, mean, var, gain, bias)
             case "relu", _:
                 return x.relu_()
             case "max", _:

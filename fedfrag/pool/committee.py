@@ -106,15 +106,21 @@ def choose(voters: Sequence[Voter], sizes: Sequence[int]) -> list[int]:
     """The places of the members that cover the classes best, within the bounds. `sizes` are their bytes."""
     counts = np.array([voter.class_counts for voter in voters], float)
     chosen: list[int] = []
-    while len(chosen) < min(len(voters), MAX_MEMBERS):
+    passed = [place for place, size in enumerate(sizes) if size > MAX_BYTES]
+    while len(chosen) < min(len(voters) - len(passed), MAX_MEMBERS):
         coverage = np.sqrt(counts + counts[chosen].sum(axis=0)).sum(axis=1)
-        coverage[chosen] = -1
-        trial = sorted([*chosen, int(coverage.argmax())])
+        coverage[chosen + passed] = -1
+        trial = sorted([*chosen, best := int(coverage.argmax())])
         width = width_of(seating_of([voters[place] for place in trial]))
         sums = width * (width + 4 * counts.shape[1] + 4) + 8 * counts.shape[1]
-        if sum(sizes[place] for place in trial) + sums > MAX_BYTES:
+        if sum(sizes[place] for place in trial) + sums <= MAX_BYTES:
+            chosen = trial
+        elif sizes[best] > 2 * min(sizes):  # one of a smaller kind may still fit
+            passed += [
+                place for place, size in enumerate(sizes) if size >= sizes[best] and place not in chosen + passed
+            ]
+        else:
             break
-        chosen = trial
     if not chosen:
         raise FedfragError(
             "Stacking would cost more than 1 MB a site, with these classes and members. Leave out --stack."

@@ -96,6 +96,12 @@ def test_a_thousand_members_make_a_committee_within_the_bounds(committee, train,
     assert size * len(chosen.voters) + len(sums_at(chosen, train[np.arange(200)]).to_bytes()) <= MAX_BYTES
 
 
+def test_large_members_do_not_keep_small_ones_off_the_committee(committee):
+    sizes = [2_000_000, 600_000, 600_000, 600_000, *[12_000] * 4]
+    chosen = choose(committee.voters, sizes)
+    assert chosen[1:] == [4, 5, 6, 7] and chosen[0] in (1, 2, 3)
+
+
 def test_a_lone_class_that_scatters_widely_keeps_its_images():
     rng = np.random.default_rng(0)
 

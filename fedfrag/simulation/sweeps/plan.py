@@ -45,7 +45,7 @@ class Plan(BaseModel):
     model_config = _CONFIG
 
     format: Literal[1] = 1
-    dataset: str = SAMPLE
+    dataset: str = Field(default=SAMPLE, min_length=1)
     split: str | None = None
     group: str | None = None
     repeats: int = Field(default=1, ge=1, le=100)
