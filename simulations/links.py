@@ -56,7 +56,7 @@ def count_bytes(cleanup: ExitStack) -> dict[str, object]:
         all_join(2)
         spent = np.subtract([*fedfrag.status("study").bytes.values(), *network.counters()], before).tolist()
         result[exchange] = dict(zip(("meter_up", "meter_down", "interface_up", "interface_down"), spent, strict=True))
-    simulated = fedfrag.simulate(clients=SITES, split=SPLIT, stack=True, device="cpu").study
+    simulated = fedfrag.simulate(clients=SITES, split=SPLIT, stack=True, evaluate=False, device="cpu").study
     result["same_members"] = Store(Path(simulated)).snapshot().files == Store(Path("study")).snapshot().files
     for rule in ("pairwise", "stacked"):
         ours, theirs = (fedfrag.load(folder).predict(scenario.test.pixels, rule) for folder in ("study", simulated))

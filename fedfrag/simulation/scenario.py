@@ -16,6 +16,7 @@ from fedfrag.data.reading import read_dataset
 from fedfrag.data.splits import Split, stratified_test
 from fedfrag.errors import FedfragError, listing
 from fedfrag.learners import families
+from fedfrag.learners.learner import NetLearner
 from fedfrag.reports.setup import Setup
 from fedfrag.study import POLICY, Settings, Study
 
@@ -102,10 +103,11 @@ class Scenario:
 
     def setup(self) -> Setup:
         study, tested = self.study, int(self.is_test.sum())
+        is_varied = any(isinstance(families.learner_named(name), NetLearner) for name in study.learners)
         return Setup(
             self.dataset.name, len(self.is_test) - tested, tested, study.classes, study.image_size, study.channels,
             self.clients, str(self.split), windows.describe(study), study.members_per_site, study.epochs,
-            study.flip, study.seed,
+            study.flip and is_varied, study.seed,
         )  # fmt: skip
 
     def notes(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -29,7 +29,20 @@ _CONNECTIONS = 200
 
 @contextmanager
 def hosted(folder: Folder, live: Live, web: str | None) -> Iterator[None]:
-    with _listener(web) as listener:
+    try:
+        listener: socket.socket | None = _listener(web)
+    except FedfragError as error:
+        if web or not folder.deployment:
+            raise
+        log.warning("There is no web page. %s", error)  # nobody asked for one, and the sites must still be served
+        listener = None
+    with _running(folder, live, listener) if listener else nullcontext():
+        yield
+
+
+@contextmanager
+def _running(folder: Folder, live: Live, listener: socket.socket) -> Iterator[None]:
+    with listener:
         address = Address(*listener.getsockname()[:2])
         token, source = _token(folder.store.folder, is_needed=not ip_address(address.host).is_loopback)
         config = uvicorn.Config(

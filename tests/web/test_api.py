@@ -126,3 +126,9 @@ def test_the_default_is_loopback_and_gives_way_where_its_port_is_taken(found, ca
         federation.serve(web=None)
     [address] = re.findall(r"http://127\.0\.0\.1:\d+", caplog.text)
     assert "Nobody is invited" in httpx.get(address).text and not Path(federation.folder, "web-token").exists()
+
+
+def test_sites_are_served_even_where_the_default_page_cannot_be(found, caplog, monkeypatch):
+    monkeypatch.setattr(hosting, "DEFAULT", hosting.DEFAULT._replace(host="192.0.2.1"))  # no address of this machine
+    (federation := found()).serve(web=None)
+    assert federation.link(federation.invite("north")).hello().study_hash and "no web page" in caplog.text
