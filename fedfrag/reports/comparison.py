@@ -99,7 +99,7 @@ class Headline:
             events.append(f"not reached in {rounds} rounds{seeds}")
         digits = 0 if ratio >= 20 else 1 if ratio >= 1 else 2
         times = f"{'at least ' * bound}{ratio:.{digits}f}x" + ("" if spread is None else f" (sd {spread:.{digits}f})")
-        ending = f" It ends {100 * lead:.2f} points higher." if lead > 0 else ""
+        ending = f" {baseline} ends {100 * lead:.2f} points higher." if lead > 0 else ""
         text = f"{method}'s {ours.accuracy:.1%}, by {baseline}: {'; '.join(events)}, for {times} the bytes.{ending}"
         return cls(method, baseline, ratio, spread, bound, matched, rounds, lead, text)
 

@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from fedfrag.data.fragments import read_all
-from fedfrag.errors import FedfragError
+from fedfrag.errors import FedfragError, listing
 from fedfrag.simulation.resuming import remembered
 from fedfrag.simulation.rounds import Baselines
 from fedfrag.simulation.sites import Sites
@@ -42,9 +42,18 @@ class Tuning(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValidationError, UnicodeDecodeError) as error:
+            found = cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        except (OSError, UnicodeDecodeError) as error:
             raise FedfragError(f"{path} can't be read as tuned settings. Name a comparison's tuning.json.") from error
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = ": ".join([*map(str, problem["loc"][-1:]), problem["msg"]])
+            raise FedfragError(f"{path} can't be read as tuned settings ({cause}). Correct it.") from error
+        # A file that was edited must not pass for tuned.
+        trials, own = [one for one in found.trials if one.method == "fedavg"], found.settings.for_method("fedavg")
+        best = max((one.validation_accuracy for one in trials if one.settings != own), default=0)
+        is_tuned = any(one.settings == own and one.validation_accuracy >= best for one in trials)
+        return found if is_tuned or not trials else cls(settings=found.settings)
 
     def note(self) -> str:
         s = self.settings
@@ -97,7 +106,8 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
         f"({scenario.dataset.name}, {scenario.split}, seed {scenario.study.seed}); their bytes are not counted."
     )
     if given:
-        return Tuning(settings=best, budget=f"{given.budget} {budget}", trials=[*given.trials, *trials.values()])
+        budget = f"{given.budget} For {listing(sorted(methods))}: {budget}"
+        return Tuning(settings=best, budget=budget, trials=[*given.trials, *trials.values()])
     return Tuning(settings=best, budget=budget, trials=list(trials.values()))
 
 

@@ -18,7 +18,7 @@ def headline(ours, theirs):
 def test_the_ratio_is_taken_where_fedavg_first_matches():
     found = headline(method([[10, 0.8]]), method([[100, 0.7], [200, 0.8], [300, 0.75], [400, 0.83]]))
     assert (found.ratio, found.lower_bound, found.matched_in) == (20, False, [2])
-    assert "It ends 3.00 points higher" in found.text
+    assert " ends 3.00 points higher" in found.text
 
 
 def test_where_it_never_does_the_ratio_is_a_lower_bound():

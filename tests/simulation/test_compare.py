@@ -12,6 +12,7 @@ import fedfrag
 from fedfrag import FedfragError, Settings
 from fedfrag.data.images import Images
 from fedfrag.simulation.methods import NAMES
+from fedfrag.simulation.tuning import Tuning
 
 RUN = {
     "clients": 4,
@@ -123,3 +124,12 @@ def test_a_method_that_given_settings_do_not_cover_is_tuned_too(compared, small)
     found = fedfrag.compare(small, **RUN, methods="fedprox", tuning="partial.json")
     assert found.tuning["trials"][-1]["method"] == "fedprox"
     assert found.tuning["settings"] == compared.tuning["settings"]
+
+
+def test_settings_that_were_edited_do_not_pass_for_tuned():
+    tuned = Path(__file__).parents[2] / "simulations" / "results" / "fashion-mnist-dirichlet-0.1" / "tuning.json"
+    assert "Tuned in" in Tuning.read(tuned).note()
+    values = json.loads(tuned.read_text())
+    values["settings"]["learning_rate"] = 0.03
+    Path("edited.json").write_text(json.dumps(values))
+    assert Tuning.read(Path("edited.json")).note().endswith("They were set by hand.")
