@@ -3,12 +3,15 @@
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import TypeVar
 
 from fedfrag.data import windows
 from fedfrag.errors import FedfragError, suggestion
 from fedfrag.learners.learner import Learner, NetLearner
 from fedfrag.member import Window
 from fedfrag.study import Settings, Study
+
+S = TypeVar("S", bound=Settings)
 
 _NETS = "mlp", "lenet", "cnn3", "resnet", "densenet", "ensnet", "ensnet-base"
 NAMES = "cnn", *_NETS, "svm", "xgboost"
@@ -41,7 +44,7 @@ def averaged(study: Study) -> tuple[str, NetLearner]:
     raise FedfragError(f"FedAvg can't average {', '.join(study.learners)}. Add a net such as cnn to the learners.")
 
 
-def chosen(settings: Settings, given: str | None) -> Settings:
+def chosen(settings: S, given: str | None) -> S:
     """With the operator's own choice of learners, which alone may name code, in place of the study's."""
     from fedfrag.learners import registry
 

@@ -21,6 +21,10 @@ _PIXELS_A_RUN = 2**15  # more at a time would spill the feature maps out of the 
 Value = str | NDArray[Any]  # a node's output, or a constant
 
 
+def integers(*values: int) -> NDArray[np.int64]:
+    return np.array(values, np.int64)
+
+
 class Graph:
     """A graph under construction, whose one input is `IMAGES`. What is added twice is computed once."""
 

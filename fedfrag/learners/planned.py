@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from fedfrag.learners import architectures
-from fedfrag.learners.graph import Graph, Value
+from fedfrag.learners.graph import Graph, integers
 from fedfrag.learners.learner import Form, Job, Lesson, NetLearner, Outputs, Trained, add_head
 from fedfrag.learners.plan import NORM_EPSILON, Layer, Map, Plan, TooSmall
 from fedfrag.member import MAX_WEIGHTS, Arrays, Window
@@ -93,7 +93,7 @@ def _add_layer(graph: Graph, layer: Layer, inputs: list[str], arrays: Arrays, gr
             return graph.add("Conv", x, arrays[layer.name], strides=[layer.stride] * 2, pads=[layer.padding] * 4)
         case "dense":
             flat = graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
-            return graph.add("Unsqueeze", graph.add("Gemm", flat, arrays[layer.name], transB=1), _integers(2, 3))
+            return graph.add("Unsqueeze", graph.add("Gemm", flat, arrays[layer.name], transB=1), integers(2, 3))
         case "norm":
             gain, bias = arrays[f"gain{place}"], arrays[f"bias{place}"]
             if grouped:
@@ -108,7 +108,7 @@ def _add_layer(graph: Graph, layer: Layer, inputs: list[str], arrays: Arrays, gr
             return graph.add("Concat", *inputs, axis=1)
         case "frozen_part":
             ends = layer.start, layer.start + layer.output.channels
-            return graph.add("Slice", x, *map(_integers, (*ends, 1)))
+            return graph.add("Slice", x, *map(integers, (*ends, 1)))
         case "dropout":
             return x
     return graph.add({"relu": "Relu", "sum": "Add", "overall_mean": "GlobalAveragePool"}[layer.kind], *inputs)
@@ -120,7 +120,3 @@ def _add_majority(graph: Graph, logits: list[str]) -> str:
     chances = graph.add("Mean", *(graph.add("Softmax", own) for own in logits))
     half, tiny = np.array(0.5, np.float32), np.array(1e-20, np.float32)
     return graph.add("Log", graph.add("Sum", votes, graph.add("Mul", chances, half), tiny))
-
-
-def _integers(*values: int) -> Value:
-    return np.array(values, np.int64)

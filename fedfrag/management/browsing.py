@@ -35,8 +35,7 @@ def members(
     """
     folder = Folder(study)
     with folder.store.reading():
-        number = folder.store.version() if version is None else folder.store.answering(version)
-        found = inventory.members(folder.store, number, folder.names())
+        found = inventory.members(folder.store, folder.store.shown(version), folder.names())
     return filtered(folder, found, site, learner, with_class, older_than)
 
 

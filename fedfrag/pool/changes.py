@@ -45,11 +45,9 @@ def put(store: Store, file: bytes) -> bool:
 def roll_back(store: Store, target: int) -> int:
     """Make a new version that is a copy of `target`, with its stacked vote and its scores."""
     with store.writing() as db:
-        now, then = store.lineup().keys(), store.lineup(store.answering(target)).keys()
-        if target == store.version():
+        if store.answering(target) == store.version():
             raise FedfragError(f"Version {target} is the latest already. Nothing was changed.")
-        if not then:
-            raise FedfragError(f"Version {target} has no members, so it can't answer. Choose another.")
+        now, then = set(store.lineup()), _able_to_answer(store, target)
         version = store.change("rollback", f"to version {target}", then - now, now - then)
         _bar(db, now - then)
         db.executemany("DELETE FROM removals WHERE member = ?", [[name] for name in then])
@@ -59,8 +57,8 @@ def roll_back(store: Store, target: int) -> int:
 
 def pin(store: Store, version: int | None) -> None:
     with store.writing() as db:
-        if version is not None and not store.lineup(store.answering(version)):
-            raise FedfragError(f"Version {version} has no members, so it can't answer. Choose another.")
+        if version is not None:
+            _able_to_answer(store, version)
         if version != store.pinned():
             db.execute("DELETE FROM pin")
             db.execute("INSERT INTO pin SELECT ?1 WHERE ?1 NOT NULL", [version])
@@ -96,6 +94,13 @@ def erase(store: Store, site: int) -> None:
 def readmit(store: Store, site: int) -> None:
     with store.writing() as db:
         db.execute("DELETE FROM withdrawals WHERE site = ?", [site])
+
+
+def _able_to_answer(store: Store, version: int) -> set[str]:
+    """The members of a version that a user names."""
+    if not (lineup := store.lineup(store.answering(version))):
+        raise FedfragError(f"Version {version} has no members, so it can't answer. Choose another.")
+    return set(lineup)
 
 
 def _copy_derived(store: Store, source: int, target: int) -> None:

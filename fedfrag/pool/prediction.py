@@ -69,7 +69,8 @@ class Pool:
         unseen = unseen_images(self._store, dataset)
         found = answers.answer(self.vote, unseen.images.pixels, rule, early, least)
         notes = [*unseen.notes, *answers.notes(self.vote, found.rule)]
-        if scores.sources(self._store, self.version, found.rule).get(VALIDATION) == unseen.fingerprint:
+        fitted_on = scores.sources(self._store, self.version, found.rule).get(VALIDATION)
+        if fitted_on and fitted_on == unseen.fingerprint:
             notes.append("The calibration was fitted on these images, which flatters it.")
         if early:
             notes.append(

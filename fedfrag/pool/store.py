@@ -170,6 +170,10 @@ class Store(Database):
             raise NotFound(f"The pool has no version {version}. {known}; `fedfrag pool versions` lists them.")
         return version or self.pinned() or latest
 
+    def shown(self, version: int | None) -> int:
+        """The version that a user names, or else the latest, pinned or not."""
+        return self.version() if version is None else self.answering(version)
+
     def snapshot(self, version: int | None = None) -> Snapshot:
         with self.reading() as db:
             at, latest = self._at(version), self.version()

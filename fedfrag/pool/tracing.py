@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 from onnx import helper
 
-from fedfrag.learners.graph import Graph, Value
+from fedfrag.learners.graph import Graph, Value, integers
 
 _OPERATORS = {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "matmul": "MatMul",
@@ -33,14 +33,10 @@ def example_of(value: Any) -> Any:
     return value.example if isinstance(value, Traced) else value
 
 
-def _integers(*values: int) -> NDArray[np.int64]:
-    return np.array(values, np.int64)
-
-
 def _reduction(name: str) -> Callable[..., "Traced"]:
     def reduce(self: "Traced", axis: int, keepdims: bool = False) -> "Traced":
         example = getattr(self.example, name)(axis=axis, keepdims=keepdims)
-        return self._step(example, _REDUCTIONS[name], self._as(self, example.dtype), _integers(axis), keepdims=keepdims)
+        return self._step(example, _REDUCTIONS[name], self._as(self, example.dtype), integers(axis), keepdims=keepdims)
 
     return reduce
 
@@ -91,7 +87,7 @@ class Traced(NDArrayOperatorsMixin):
                 axis += self.ndim - sum(other is not None and other is not ... for other in parts)
             elif part is None:
                 found, axis = (
-                    found._step(found.example[*before, None], "Unsqueeze", found.name, _integers(axis)),
+                    found._step(found.example[*before, None], "Unsqueeze", found.name, integers(axis)),
                     axis + 1,
                 )
             elif isinstance(part, slice) and part == slice(None):
@@ -111,7 +107,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def argsort(self, axis: int = -1, kind: object = None) -> "Traced":
         example = np.argsort(self.example, axis, kind="stable")
-        inputs: list[Value] = [self.name, _integers(self.shape[axis])]
+        inputs: list[Value] = [self.name, integers(self.shape[axis])]
         return Traced(self.graph, self.graph.add_all("TopK", inputs, 2, {"axis": axis, "largest": 0})[1], example)
 
     def astype(self, dtype: DTypeLike) -> "Traced":
@@ -127,7 +123,7 @@ class Traced(NDArrayOperatorsMixin):
         return self
 
     def reshape(self, *shape: int) -> "Traced":
-        return self._step(self.example.reshape(shape), "Reshape", self.name, _integers(*shape))
+        return self._step(self.example.reshape(shape), "Reshape", self.name, integers(*shape))
 
     def transpose(self, *axes: int) -> "Traced":
         return self._step(self.example.transpose(axes), "Transpose", self.name, perm=axes)
@@ -159,6 +155,6 @@ class Traced(NDArrayOperatorsMixin):
         example = np.take_along_axis(example_of(values), example_of(places), axis)
         inputs = [self._as(values, example.dtype), self._as(places, np.int64)]
         is_along = np.arange(example.ndim) == axis % example.ndim
-        shapes = [self.graph.add("Where", is_along, _integers(1), self.graph.add("Shape", one)) for one in inputs]
+        shapes = [self.graph.add("Where", is_along, integers(1), self.graph.add("Shape", one)) for one in inputs]
         spread = [self.graph.add("Expand", one, shape) for one, shape in zip(inputs, shapes[::-1], strict=True)]
         return self._step(example, "GatherElements", *spread, axis=axis)

@@ -67,13 +67,10 @@ def application(folder: Folder, live: Live, token: str | None) -> ASGIApp:
         status = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StorageError) else 400
         return JSONResponse({"detail": str(error)}, status)
 
-    def shown(version: int | None) -> int:
-        return store.version() if version is None else store.answering(version)
-
     @app.get("/", include_in_schema=False)
     def page(version: Version = None) -> HTMLResponse:
         with store.reading():
-            number = shown(version)
+            number = store.shown(version)
             overview = Overview.of(store, number, browsing.sites(folder, number))
             state, events = (
                 pool(),
@@ -92,7 +89,7 @@ def application(folder: Folder, live: Live, token: str | None) -> ASGIApp:
     @app.get("/api/sites")
     def sites(version: Version = None) -> list[SiteRow]:
         """Who is invited and who has joined, with training images in the order of the classes."""
-        return browsing.sites(folder, shown(version))
+        return browsing.sites(folder, store.shown(version))
 
     @app.get("/api/members")
     def members(

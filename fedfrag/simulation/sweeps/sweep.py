@@ -69,10 +69,7 @@ def sweep(
 
 
 def _at(first: Scenario, point: Point) -> Scenario:
-    settings = families.chosen(first.study.with_options(window=point.window, learners=point.learner), None)
-    study = first.study.with_options(window=settings.window, learners=settings.learners)
-    for name in study.learners:
-        families.need_library(name)
+    study = families.chosen(first.study.with_options(window=point.window, learners=point.learner), None)
     families.check_fit(study)
     split = Split("bootstrap", point.sample_size) if point.sample_size else first.split
     return replace(first, study=study, split=split, clients=point.members)
