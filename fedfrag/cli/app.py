@@ -61,6 +61,7 @@ def simulate(
     group: o.Group = None,
     rule: o.OwnRules = None,
     workers: o.Workers = None,
+    cluster: o.Cluster = None,
     device: o.Device = "auto",
     study: o.StudyFile = None,
     out: o.Out = None,
@@ -73,7 +74,7 @@ def simulate(
         result = fedfrag.simulate(
             dataset, clients=clients, split=split, window=window, learner=learner, epochs=epochs, stack=stack,
             evaluate=evaluate, seed=seed, group=group, rule=rule or (), workers=workers, device=device, study=study,
-            out=out, progress=progress,
+            cluster=cluster, out=out, progress=progress,
         )  # fmt: skip
     printing.show(result, printing.simulation, json)
 
@@ -95,6 +96,7 @@ def compare(
     group: o.Group = None,
     rule: o.OwnRules = None,
     workers: o.Workers = None,
+    cluster: o.Cluster = None,
     device: o.Device = "auto",
     study: o.StudyFile = None,
     out: o.Out = None,
@@ -107,7 +109,7 @@ def compare(
         result = fedfrag.compare(
             dataset, methods=methods, rounds=rounds, seeds=seeds, tuning=tuning, clients=clients, split=split,
             window=window, learner=learner, epochs=epochs, stack=stack, seed=seed, group=group, rule=rule or (),
-            workers=workers, device=device, study=study, out=out, progress=progress,
+            workers=workers, cluster=cluster, device=device, study=study, out=out, progress=progress,
         )  # fmt: skip
     printing.show(result, printing.comparison, json)
 
@@ -118,6 +120,7 @@ def sweep(
     dataset: Annotated[str | None, typer.Option(help="In place of the file's.", metavar="NAME|PATH")] = None,
     epochs: Annotated[int | None, typer.Option(help="In place of the file's.")] = None,
     workers: o.Workers = None,
+    cluster: o.Cluster = None,
     device: o.Device = "auto",
     out: o.Out = None,
     json: o.Json = False,
@@ -127,8 +130,9 @@ def sweep(
 
     with printing.progress_bars() as progress:
         result = fedfrag.sweep(
-            file, dataset=dataset, epochs=epochs, out=out, workers=workers, device=device, progress=progress
-        )
+            file, dataset=dataset, epochs=epochs, out=out, workers=workers, cluster=cluster, device=device,
+            progress=progress,
+        )  # fmt: skip
     printing.show(result, printing.sweep, json)
 
 

@@ -38,6 +38,7 @@ Group = Annotated[
 ]
 OwnRules = Annotated[list[str] | None, Option("--rule", help="Also score your rule.", metavar="MODULE:FUNCTION")]
 Workers = Annotated[int | None, Option(help="Processes that train.", show_default="the usable cores")]
+Cluster = Annotated[str | None, Option(help="A Dask scheduler, whose workers then train.", metavar="ADDRESS")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 StudyFile = Annotated[Path | None, Option(help="A TOML file of settings. Options override it.", metavar="FILE")]
 Out = Annotated[Path | None, Option(help="Folder to write, or to resume.", show_default="named after the run")]

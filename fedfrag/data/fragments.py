@@ -7,17 +7,35 @@ import numpy as np
 
 from fedfrag.data.images import Images, Indexes
 from fedfrag.data.splits import held_out
+from fedfrag.member import Arrays
 from fedfrag.study import Study
+
+_NAMES = "pixels", "labels", "rows", "held", "starts"
 
 
 def write_fragments(folder: Path, images: Images, fragments: Sequence[Indexes], study: Study) -> None:
     """Site n gets the images at `fragments[n]`."""
     marked = [held_out(images[rows], study.held_out, study.seed) for rows in fragments]
-    np.save(folder / "pixels.npy", images.pixels)
-    np.save(folder / "labels.npy", images.labels)
-    np.save(folder / "rows.npy", np.concatenate(fragments))
-    np.save(folder / "held.npy", np.concatenate(marked))
-    np.save(folder / "starts.npy", np.cumsum([0, *map(len, fragments)]))
+    rows, starts = np.concatenate(fragments), np.cumsum([0, *map(len, fragments)])
+    save(folder, dict(zip(_NAMES, (images.pixels, images.labels, rows, np.concatenate(marked), starts), strict=True)))
+
+
+def save(folder: Path, arrays: Arrays) -> None:
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+
+
+def packed(folder: Path, site: int | None) -> Arrays:
+    """What to `save` on another machine, for it to read this site's fragment, or all for None."""
+    arrays = {name: _mapped(folder, name) for name in _NAMES}
+    if site is None:
+        return arrays
+    own = slice(*arrays["starts"][site : site + 2])
+    used, rows = np.unique(arrays["rows"][own], return_inverse=True)
+    starts = np.r_[np.zeros(site + 1, int), len(rows)]
+    return dict(
+        zip(_NAMES, (arrays["pixels"][used], arrays["labels"][used], rows, arrays["held"][own], starts), strict=True)
+    )
 
 
 def read_fragment(folder: Path, site: int) -> tuple[Images, Images]:

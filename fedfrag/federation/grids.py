@@ -40,13 +40,13 @@ class BaseGrid(Grid):
 
 def replies(grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
     """Each reply as soon as it is there. A site's failure is raised, where Flower would only log it."""
-    waiting = set(grid.push_messages(messages))
+    waiting, started = set(grid.push_messages(messages)), time.monotonic()
     while waiting:
-        arrived = list(grid.pull_messages(waiting))
+        asked, arrived = time.monotonic(), list(grid.pull_messages(waiting))
         for reply in arrived:
             waiting.remove(reply.metadata.reply_to_message_id)
             if reply.has_error():
                 raise FedfragError(reply.error.reason)
             yield reply
-        if not arrived:
-            time.sleep(0.02)
+        if not arrived:  # ever less often, unless the grid itself has waited
+            time.sleep(max(0, asked + min(0.5, 0.02 + (asked - started) / 10) - time.monotonic()))

@@ -23,8 +23,7 @@ class Meter(BaseGrid):
     """A grid that passes everything on to another, and counts each serialized message by node."""
 
     def __init__(self, grid: Grid) -> None:
-        super().__init__()
-        self._grid = grid
+        self._grid, self._run = grid, grid.run
         self.up: Counter[int] = Counter()
         self.down: Counter[int] = Counter()
         self.exchanges = 0

@@ -46,6 +46,7 @@ def compare(
     group: str | None = None,
     rule: str | Rule | Sequence[str | Rule] = (),
     workers: int | None = None,
+    cluster: str | None = None,
     device: str = "auto",
     study: str | Path | Settings | None = None,
     out: str | Path | None = None,
@@ -60,7 +61,7 @@ def compare(
     >>> result.headlines[0].text, result.methods["fedavg"].curve
     """
     started = time.perf_counter()
-    machine = Machine.checked(workers, device, progress)
+    machine = Machine.checked(workers, device, progress, cluster)
     for option, value, most in (("rounds", rounds, MAX_ROUNDS), ("seeds", seeds, MAX_SEEDS)):
         if not 1 <= value <= most:
             raise FedfragError(f"--{option} is {value}. Give a number from 1 to {most:,}.")

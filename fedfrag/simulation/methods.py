@@ -77,8 +77,7 @@ class Contest:
         self._central: Future[tuple[bytes, Cost]] | None = None
         if "centralized" in chosen and not memory_file(folder, "centralized", None).exists():
             # One long job for one worker, so it starts first and the others train beside it.
-            job = self._central_study, sites.fragments, sites.machine.device
-            self._central = sites.executor.submit(_train_centrally, *job)
+            self._central = sites.executor.submit(None, _train_centrally, self._central_study, sites.machine.device)
 
     def run(self, name: str, settings: Baselines) -> Run:
         own = self._chosen[name]
@@ -176,7 +175,7 @@ class Contest:
         return f"{name}, seed {self._study.seed}"
 
 
-def _train_centrally(study: Study, fragments: Path, device: str) -> tuple[bytes, Cost]:
+def _train_centrally(fragments: Path, study: Study, device: str) -> tuple[bytes, Cost]:
     """In a worker: one model on all sites' images. Its bytes are the raw pixels that would have to be gathered."""
     started, images = time.thread_time(), read_all(fragments, held=False)
     [file] = Site(0, images, images[np.arange(0)], device).train_members(study)

@@ -60,6 +60,7 @@ def simulate(
     group: str | None = None,
     rule: str | Rule | Sequence[str | Rule] = (),
     workers: int | None = None,
+    cluster: str | None = None,
     device: str = "auto",
     study: str | Path | Settings | None = None,
     out: str | Path | None = None,
@@ -73,7 +74,7 @@ def simulate(
     >>> result.accuracy, result.rules["soft"], result.bytes.up
     """
     started = time.perf_counter()
-    machine = Machine.checked(workers, device, progress)
+    machine = Machine.checked(workers, device, progress, cluster)
     extra = resolve(*several(rule))
     if builtin.STACKED in extra and not stack:
         raise FedfragError("The stacked vote needs one more exchange. Add --stack.")

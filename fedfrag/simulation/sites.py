@@ -1,10 +1,10 @@
 """A scenario's sites, ready to be driven by a strategy."""
 
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -12,12 +12,14 @@ from typing import Self
 from flwr.app import Context, RecordDict
 
 from fedfrag.data.fragments import write_fragments
+from fedfrag.errors import FedfragError
 from fedfrag.federation import server, wire
 from fedfrag.federation.meter import Meter
 from fedfrag.federation.strategies import Evaluating, Exchange, OneUpload, Stacking
 from fedfrag.pool import scores, stacks
 from fedfrag.pool.store import Cost, Store
 from fedfrag.simulation import workers
+from fedfrag.simulation.executors import LocalExecutor, SiteExecutor
 from fedfrag.simulation.grid import ExecutorGrid
 from fedfrag.simulation.scenario import Scenario
 
@@ -32,10 +34,20 @@ class Machine:
     workers: int
     device: str
     progress: Progress
+    cluster: str | None = None
 
     @classmethod
-    def checked(cls, count: int | None, device: str, progress: Progress | None) -> Self:
-        return cls(workers.worker_count(count, device), device, progress or (lambda *_: None))
+    def checked(cls, count: int | None, device: str, progress: Progress | None, cluster: str | None = None) -> Self:
+        if cluster is not None and not (cluster and find_spec("distributed")):
+            raise FedfragError('--cluster needs a scheduler\'s address, and Dask: pip install "fedfrag[cluster]"')
+        return cls(workers.worker_count(count, device), device, progress or (lambda *_: None), cluster)
+
+    def executor(self, fragments: Path, sites: int) -> SiteExecutor:
+        if not self.cluster:
+            return LocalExecutor(fragments, min(self.workers, sites), workers.uses_cuda(self.device))
+        from fedfrag.simulation.cluster import ClusterExecutor
+
+        return ClusterExecutor(fragments, self.cluster, partial(self.progress, "Waiting for Dask's workers", 1, 1))
 
 
 class Network:
@@ -56,14 +68,15 @@ class Sites:
     scenario: Scenario
     machine: Machine
     fragments: Path
-    executor: Executor
+    executor: SiteExecutor
 
     def connect(self, on_reply: Callable[[], None] = lambda: None) -> Network:
         """A new network: no bytes counted yet, and no state at the sites."""
         fragments, study = self.scenario.fragments, self.scenario.study.for_training()
-        shared = {"fragments": str(self.fragments), "device": self.machine.device}
         contexts = {
-            site: Context(wire.RUN_ID, site, {"site": site, **shared}, RecordDict(), {"study": study})
+            site: Context(
+                wire.RUN_ID, site, {"site": site, "device": self.machine.device}, RecordDict(), {"study": study}
+            )
             for site in sorted(range(len(fragments)), key=lambda site: -len(fragments[site]))
         }
         return Network(ExecutorGrid(self.executor, contexts, on_reply))
@@ -96,11 +109,11 @@ class Sites:
 @contextmanager
 def deal(scenario: Scenario, machine: Machine) -> Iterator[Sites]:
     """Put each site's images where the workers can map them, for as long as the block lasts."""
-    executor = workers.executor(min(machine.workers, scenario.clients), workers.uses_cuda(machine.device))
     with workers.scratch_folder() as folder:
+        executor, failed = machine.executor(folder, scenario.clients), True
         try:
             write_fragments(folder, scenario.dataset.images, scenario.fragments, scenario.study)
             yield Sites(scenario, machine, folder, executor)
-        except BaseException:
-            workers.stop(executor)
-            raise
+            failed = False
+        finally:
+            executor.close(failed)

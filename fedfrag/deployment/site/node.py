@@ -55,11 +55,11 @@ class Node:
         return self.answer(wire.encode(wire.lasting(content, self._site, OneUpload.message_type, "kit")))
 
     def answer(self, message: bytes) -> bytes:
-        config = {"site": self._site, "fragments": str(self._fragments), "fragment": 0, "device": self._device}
+        config = {"site": self._site, "fragment": 0, "device": self._device}
         context = Context(wire.RUN_ID, self._site, config, RecordDict(), {"study": self._study.for_training()})  # type: ignore[arg-type]
         executor = workers.executor(1)
         try:
-            reply, _, _ = executor.submit(grid.answer, message, context).result()
+            reply, _, _ = executor.submit(grid.answer, self._fragments, message, context).result()
         except BrokenExecutor as error:
             raise FedfragError("Training was killed, most likely for lack of memory. Free some, and rerun.") from error
         except BaseException:

@@ -40,11 +40,12 @@ class Shelf:
         paths = [self._path(scenario, site) for site in range(scenario.clients)]
         if lacking := [site for site, path in enumerate(paths) if not path.exists()]:
             dealt = sites()
-            task = scenario.study, dealt.fragments, dealt.machine.device, self._curves
-            running = [dealt.executor.submit(_train, *task, site, paths[site].absolute()) for site in lacking]
+            task = scenario.study, dealt.machine.device, self._curves
+            running = {dealt.executor.submit(site, _train, *task, site): site for site in lacking}
             dealt.machine.progress(label, 0, len(lacking))
             for done, future in enumerate(as_completed(running), 1):
-                future.result()
+                with replacing(paths[running.pop(future)]) as partial:
+                    partial.write_bytes(future.result())
                 dealt.machine.progress(label, done, len(lacking))
             self.trained += len(lacking)
         return list(map(_read, paths))
@@ -58,13 +59,12 @@ class Shelf:
         return with_curve if self._curves or with_curve.exists() else self._folder / f"{name}.npz"
 
 
-def _train(study: Study, fragments: Path, device: str, curves: bool, site: int, path: Path) -> None:
+def _train(fragments: Path, study: Study, device: str, curves: bool, site: int) -> bytes:
     started, files = time.thread_time(), list[bytes]()
     member = Site(site, *read_fragment(fragments, site), device).train_members(study, files.append if curves else None)
     arrays = [np.frombuffer(file, np.uint8) for file in files[:-1] + member]
     np.savez(content := io.BytesIO(), *arrays, cpu_seconds=time.thread_time() - started)
-    with replacing(path) as partial:
-        partial.write_bytes(content.getvalue())
+    return content.getvalue()
 
 
 def _read(path: Path) -> Kept:

@@ -34,6 +34,7 @@ def sweep(
     epochs: int | None = None,
     out: str | Path | None = None,
     workers: int | None = None,
+    cluster: str | None = None,
     device: str = "auto",
     progress: Progress | None = None,
 ) -> Sweep:
@@ -44,7 +45,7 @@ def sweep(
     >>> [(setting.members, setting.accuracy) for setting in fedfrag.sweep("sizes.toml").settings]
     """
     started, path = time.perf_counter(), Path(file).expanduser()
-    machine, plan = Machine.checked(workers, device, progress), Plan.read(path)
+    machine, plan = Machine.checked(workers, device, progress, cluster), Plan.read(path)
     resolve(*plan.rules)
     settings = Settings(**plan.study).with_options(members_per_site=1, epochs=epochs)
     # The images are read once, at the size that the most demanding learner asks for.

@@ -1,0 +1,125 @@
+"""The two apps as `flwr run` starts them, on a SuperLink and its SuperNodes."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from fedfrag.deployment.site.node import Node
+from fedfrag.errors import FedfragError
+from fedfrag.federation import server, wire
+from fedfrag.federation.grids import replies
+from fedfrag.federation.meter import Meter
+from fedfrag.federation.strategies import Evaluating, Exchange, OneUpload, Stacking, training_request
+from fedfrag.files import write_text
+from fedfrag.learners import families
+from fedfrag.pool.store import STUDY_FILE, Cost, Store
+from fedfrag.simulation.resuming import claim
+from fedfrag.study import POLICY, Settings, Study
+
+M = TypeVar("M", bound=BaseModel)
+
+server_app, client_app = ServerApp(), ClientApp()
+
+
+class _Run(BaseModel):
+    study: str = Field(min_length=1)
+    out: str = Field(min_length=1)
+    sites: PositiveInt
+    patience: float
+
+
+class _Node(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    site: NonNegativeInt
+    dataset: str
+    group: str | None = None
+    device: str = "auto"
+
+
+@server_app.main()
+def _fill(grid: Grid, context: Context) -> None:
+    run = _read(_Run, context.run_config, "--run-config")
+    store = _open(run)
+    sites, meter = _roll_call(grid, run, store.study), Meter(grid)
+
+    def exchange(kind: Callable[..., Exchange], among: Iterable[int]) -> None:
+        meter.up.clear()
+        meter.down.clear()
+        nodes = {node: site for node, site in sites.items() if site in set(among)}
+        server.run(kind(nodes, lambda node: Cost(meter.up[node], meter.down[node])), meter)
+
+    exchange(partial(OneUpload, store), sites.values())
+    if "stack" in store.study.allow:
+        exchange(partial(Stacking, store), store.sites())
+    if "evaluate" in store.study.allow:
+        exchange(partial(Evaluating, store, version=store.version()), store.sites())
+    print(f"{store.folder} has {len(store.lineup())} members from {len(store.sites())} sites.")
+
+
+def _open(run: _Run) -> Store:
+    file, folder = Path(run.study).expanduser(), Path(run.out).expanduser()
+    if not (file.is_absolute() and folder.is_absolute()):
+        raise FedfragError("study and out are on the SuperLink's machine. Give their whole paths.")
+    settings = families.chosen(Settings.read(file), None)
+    if not (settings.classes and settings.image_size and settings.channels):
+        raise FedfragError(f"{file} must set classes, image_size and channels, since the server sees no image.")
+    study = Study.suiting(settings, settings.classes, (settings.channels, *settings.image_size), run.sites)
+    families.check_fit(study)
+    claim(folder, "run", study.model_dump(mode="json", exclude=POLICY))
+    write_text(folder / STUDY_FILE, study.to_toml())
+    return Store(folder, create=True)
+
+
+def _roll_call(grid: Grid, run: _Run, study: Study) -> dict[int, int]:
+    """Each node's site. Flower numbers nodes anew whenever they connect, and a member must follow from its site."""
+    deadline = time.monotonic() + run.patience
+    while len(nodes := list(grid.get_node_ids())) < run.sites:
+        if time.monotonic() > deadline:
+            raise FedfragError(f"Only {len(nodes)} of {run.sites} SuperNodes are connected. Start the others.")
+        time.sleep(0.5)
+    content = RecordDict({"request": training_request(study)})
+    answers = replies(grid, [Message(content, node, "query.site") for node in nodes])
+    sites = {reply.metadata.src_node_id: int(str(reply.content["reply"]["site"])) for reply in answers}
+    if len(set(sites.values())) < len(sites):
+        raise FedfragError("Two SuperNodes have the same site in their --node-config. Give each a number of its own.")
+    return sites
+
+
+@client_app.query("site")
+def _introduce(message: Message, context: Context) -> Message:
+    context.state["request"] = message.content["request"]
+    site = _read(_Node, context.node_config, "--node-config").site
+    return Message(RecordDict({"reply": ConfigRecord({"site": site})}), reply_to=message)
+
+
+@client_app.train("members")
+@client_app.query("sums")
+@client_app.query("counts")
+def _pass_on(message: Message, context: Context) -> Message:
+    """To the one ClientApp, in a worker as everywhere else."""
+    own = _read(_Node, context.node_config, "--node-config")
+    study = Study.model_validate_json(str(context.state["request"]["study"]))
+    try:
+        with ExitStack() as cleanup:
+            reply = Node(study, own.site, own.dataset, own.group, own.device, cleanup).answer(wire.encode(message))
+    except FedfragError as error:  # its words may name the site's files, so they stay in its log
+        print(error)
+        return Message(Error(0, f"Site {own.site} failed. Its SuperNode's log says why."), reply_to=message)
+    return Message(wire.decode(reply).content, reply_to=message)
+
+
+def _read(model: type[M], config: object, option: str) -> M:
+    try:
+        return model.model_validate(config)
+    except ValidationError as error:
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise FedfragError(f"{option} is wrong ({problems}).") from None

@@ -1,0 +1,113 @@
+"""The sites' work as tasks on Dask distributed.
+
+A task carries its site's fragment only to a worker that lacks it, which keeps it on disk until the run ends. Dask's own
+scattering would lose a fragment with its worker, and send it again whenever a task is stolen.
+"""
+
+import secrets
+import shutil
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import distributed
+from threadpoolctl import threadpool_limits
+
+from fedfrag.data import fragments
+from fedfrag.errors import FedfragError
+from fedfrag.member import Arrays
+from fedfrag.simulation.executors import IN_FLIGHT, SiteExecutor
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10
+_ALONE = threading.Lock()  # torch has one generator and one thread count for a whole process
+
+
+class ClusterExecutor(SiteExecutor):
+    def __init__(self, folder: Path, address: str, on_wait: Callable[[], None]) -> None:
+        self._folder, self._address, self._version = folder, address, version("fedfrag")
+        self._run, self._homes = f"fedfrag-{secrets.token_hex(8)}", dict[int | None, str]()
+        try:
+            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, TypeError, ValueError) as error:
+            raise FedfragError(
+                f"No Dask scheduler answers at {address} ({error}). Give the address that it printed, such as "
+                "tcp://HOST:8786."
+            ) from error
+        if not self._client.nthreads():
+            on_wait()
+        self._threads, self._cleanup = ThreadPoolExecutor(IN_FLIGHT), ExitStack()
+        self._cleanup.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Sending large graph")
+
+    def submit(self, site: int | None, work: Callable[..., T], *arguments: object) -> Future[T]:
+        return self._threads.submit(self._carry_out, site, work, arguments)
+
+    def _carry_out(self, site: int | None, work: Callable[..., T], arguments: tuple[object, ...]) -> T:
+        worker = self._homes.get(site)
+        is_sent = worker is None
+        while True:
+            task = _Task(self._run, self._version, site, work, arguments)
+            task.fragment = fragments.packed(self._folder, site) if is_sent else None
+            try:
+                worker, results = self._client.submit(
+                    task, key=f"fedfrag-{secrets.token_hex(8)}", workers=worker, allow_other_workers=bool(worker)
+                ).result()
+            except distributed.KilledWorker as error:
+                raise FedfragError("One task killed several workers, most likely for lack of memory.") from error
+            except (CancelledError, ImportError, OSError, RuntimeError) as error:
+                raise FedfragError(
+                    f"The cluster at {self._address} failed ({error}). Its scheduler and workers must be up, and have "
+                    "this fedfrag. The same command resumes."
+                ) from error
+            if results:
+                self._homes[site] = str(worker)
+                return results[0]
+            is_sent = True
+
+    def close(self, failed: bool) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._cleanup, self._client, suppress(CancelledError, OSError, RuntimeError):
+            if self._client.status == "running":
+                self._client.cancel([distributed.Future(key, self._client) for key in list(self._client.futures)])
+                self._client.run(_forget, self._run, on_error="ignore")
+
+
+class _Task:
+    """An object, so that Dask does not search the arguments for keys."""
+
+    def __init__(
+        self, run: str, wanted: str, site: int | None, work: Callable[..., Any], arguments: tuple[object, ...]
+    ) -> None:
+        self._run, self._wanted, self._site, self._work, self._arguments = run, wanted, site, work, arguments
+        self.fragment: Arrays | None = None
+
+    def __call__(self) -> tuple[str, list[Any]]:
+        """The worker's address, and the result unless the worker lacks the fragment."""
+        import torch
+
+        worker = distributed.get_worker()
+        if (found := version("fedfrag")) != self._wanted:
+            raise FedfragError(f"The worker {worker.address} has fedfrag {found}. Install {self._wanted} there.")
+        folder = Path(worker.local_directory, self._run, str(self._site))
+        with _ALONE, threadpool_limits(1):
+            torch.set_num_threads(1)
+            if self.fragment:
+                worker.log_event("fedfrag", {"run": self._run, "fragment": self._site})
+            if not folder.exists():
+                if not self.fragment:
+                    return worker.address, []
+                folder.parent.mkdir(0o700, exist_ok=True)
+                folder.mkdir()
+                fragments.save(folder, self.fragment)
+            return worker.address, [self._work(folder, *self._arguments)]
+
+
+def _forget(run: str, dask_worker: distributed.Worker) -> None:
+    shutil.rmtree(Path(dask_worker.local_directory, run), ignore_errors=True)

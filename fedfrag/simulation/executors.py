@@ -1,0 +1,34 @@
+"""Where the sites' work runs. `cluster` has the other kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from fedfrag.simulation import workers
+
+T = TypeVar("T")
+
+IN_FLIGHT = 256  # tasks at a time. Each holds a message or a fragment, so memory would otherwise grow with the sites
+
+
+class SiteExecutor(ABC):
+    @abstractmethod
+    def submit(self, site: int | None, work: Callable[..., T], *arguments: object) -> Future[T]:
+        """Call `work` with a folder of fragments that has this site's, or all for None, and then the arguments."""
+
+    @abstractmethod
+    def close(self, failed: bool) -> None: ...
+
+
+class LocalExecutor(SiteExecutor):
+    def __init__(self, fragments: Path, count: int, on_cuda: bool) -> None:
+        self._fragments, self._workers = fragments, workers.executor(count, on_cuda)
+
+    def submit(self, site: int | None, work: Callable[..., T], *arguments: object) -> Future[T]:
+        return self._workers.submit(work, self._fragments, *arguments)
+
+    def close(self, failed: bool) -> None:
+        if failed:
+            workers.stop(self._workers)
