@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from fedfrag.errors import FedfragError
     from fedfrag.learners.registry import list_learners
     from fedfrag.management.browsing import assess, audit, members, show, versions
+    from fedfrag.management.checking import check
     from fedfrag.management.editing import add, pin, remove, rollback
     from fedfrag.management.validating import calibrate, prune
     from fedfrag.management.withdrawal import withdraw
@@ -48,6 +49,7 @@ __all__ = [
     "audit",
     "backup",
     "calibrate",
+    "check",
     "compare",
     "connect",
     "export",
@@ -83,6 +85,7 @@ _HOMES = {
     "audit": "management.browsing",
     "backup": "deployment.coordinator.backups",
     "calibrate": "management.validating",
+    "check": "management.checking",
     "compare": "simulation.compare",
     "connect": "deployment.site.remote",
     "export": "pool.exporting",

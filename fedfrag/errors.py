@@ -5,9 +5,24 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
+_PROBLEMS_SHOWN = 3
+
 
 class FedfragError(Exception):
     """Something that the user can fix. The message is one line: the thing, the cause, the way out."""
+
+
+class Problems(FedfragError):
+    """Several things that are wrong with a data set."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        rest = len(self.problems) - _PROBLEMS_SHOWN
+        more = f" There are {rest:,} more, which `fedfrag check` lists." * (rest > 0)
+        return " ".join(self.problems[:_PROBLEMS_SHOWN]) + more
 
 
 class NotFound(FedfragError):

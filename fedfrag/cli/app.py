@@ -46,7 +46,7 @@ def _common(
 
 @app.command()
 def simulate(
-    clients: o.Clients = 20,
+    clients: o.Clients = None,
     dataset: o.Dataset = "sample",
     split: o.Split = "iid",
     window: o.Window = None,
@@ -81,7 +81,7 @@ def simulate(
 
 @app.command()
 def compare(
-    clients: o.Clients = 20,
+    clients: o.Clients = None,
     dataset: o.Dataset = "sample",
     split: o.Split = "iid",
     methods: Annotated[str | None, typer.Option(help=o.METHODS, metavar="NAME,NAME", show_default="all")] = None,
@@ -134,6 +134,25 @@ def sweep(
             progress=progress,
         )  # fmt: skip
     printing.show(result, printing.sweep, json)
+
+
+@app.command()
+def check(
+    path: Annotated[str, typer.Argument(help="A data set, as --dataset takes it.", show_default=False)],
+    study: Annotated[
+        Path | None, typer.Option(help="Hold it to this study: a kit, a study file or a study folder.", metavar="PATH")
+    ] = None,
+    group: o.Group = None,
+    sheet: Annotated[
+        Path | None, typer.Option(help="The contact sheet.", metavar="FILE.png", show_default="NAME-sheet.png")
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """List all that is wrong with a data set, and show what a model would see."""
+    from fedfrag.cli import printing
+
+    printing.show(found := fedfrag.check(path, study=study, group=group, sheet=sheet), printing.checked, json)
+    raise typer.Exit(int(bool(found.problems)))
 
 
 @app.command()

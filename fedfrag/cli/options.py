@@ -12,9 +12,11 @@ METHODS = (
     "uncropped, centralized; or your rule or Flower strategy as module:name."
 )
 
-Clients = Annotated[int, Option(help="Number of sites.")]
+Clients = Annotated[int | None, Option(help="Number of sites.", show_default="20, or as --split site finds")]
 Dataset = Annotated[str, Option(help=DATASET, metavar="NAME|PATH")]
-Split = Annotated[str, Option(help="iid, dirichlet:0.1, classes:2 or bootstrap:10000.")]
+Split = Annotated[
+    str, Option(help="iid, dirichlet:0.1, classes:2, bootstrap:10000, or site for a column of real sites.")
+]
 Window = Annotated[
     str | None,
     Option(help="Pixels (18-22, 16x24) or a share of the side.", show_default="0.82-0.86; 0.9-0.94 for colour"),

@@ -14,6 +14,7 @@ from fedfrag.errors import listing, printable
 from fedfrag.reports.units import calibration, percent, points, size
 
 if TYPE_CHECKING:
+    from fedfrag.management.checking import Checked
     from fedfrag.pool.inputs import Prediction
     from fedfrag.pool.metrics import Evaluation, Interval
     from fedfrag.reports.comparison import Comparison
@@ -138,6 +139,21 @@ def sweep(result: Sweep) -> None:
         table([("Step", "At", "Points", "CPU seconds", "S"), *steps], left=2)
         print("S = 1,000 x the gain in accuracy, as a fraction, / e^(added milliseconds of training CPU / 100,000).")
     print(f"\nTrained {result.trained_members} members in {result.seconds:.0f} s. Tables and plots: {result.folder}")
+
+
+def checked(result: Checked) -> None:
+    if result.image_size:
+        (height, width), colour = result.image_size, "colour" if result.channels == 3 else "grey"
+        lines(f"{result.dataset}: {result.images:,} images, read as {height}x{width}, {colour}.", *result.notes, "")
+        table(
+            [("Class", "Training", "Test"), *((name, own.training, own.test) for name, own in result.classes.items())]
+        )
+    for across, title in (("classes", "in different classes"), ("parts", "in both the training and the test part")):
+        if found := [own for own in result.duplicates if across in own.across]:
+            lines("", f"Images with copies {title}: {len(found):,}", *(f"  {listing(own.images)}" for own in found))
+    lines("", f"Problems: {len(result.problems):,}", *(f"  {problem}" for problem in result.problems))
+    if result.sheet:
+        lines("", f"The contact sheet shows your images as a model gets them: {result.sheet}")
 
 
 def predictions(found: list[Prediction]) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfrag.data.decoding import as_pixels
 from fedfrag.data.listing import Listing, Part, part_in
+from fedfrag.data.opening import as_pixels
 from fedfrag.errors import FedfragError, listing
 
+MAX_IDX_BYTES = 2**31
 _IMAGE_WORDS = frozenset({"x", "images", "image", "imgs", "data"})
 _LABEL_WORDS = frozenset({"y", "labels", "label", "targets", "target"})
 
@@ -88,14 +89,20 @@ def _labels(array: NDArray[Any], count: int, name: str) -> NDArray[Any]:
 
 
 def _idx_array(path: Path) -> NDArray[np.uint8]:
+    """It reads no more than the header declares, and keeps no more than the file holds."""
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        if content[:3] != b"\0\0\x08" or len(content) < 4:
-            raise ValueError("it does not start as an IDX file of bytes does")
-        shape = np.frombuffer(content, ">u4", content[3], offset=4).tolist()
-        values = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
-        if len(values) != math.prod(shape):
-            raise ValueError(f"it declares {math.prod(shape):,} values and holds {len(values):,}")
-        return values.reshape(shape)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            start = file.read(4)
+            if start[:3] != b"\0\0\x08" or start[3:] not in (b"\1", b"\2", b"\3", b"\4"):
+                raise ValueError("it does not start as an IDX file of bytes does")
+            shape = np.frombuffer(file.read(4 * start[3]), ">u4", start[3]).tolist()
+            if not 0 < (size := math.prod(shape)) <= MAX_IDX_BYTES:
+                raise ValueError(f"it declares {size:,} values, and the limit is from 1 to {MAX_IDX_BYTES:,}")
+            content = bytearray()
+            while len(content) <= size and (more := file.read(2**20)):
+                content += more
+        if len(content) != size:
+            raise ValueError(f"it declares {size:,} values and holds {'more' if len(content) > size else 'fewer'}")
+        return np.frombuffer(content, np.uint8).reshape(shape)
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise FedfragError(f"{path} is damaged ({error}). Copy or download it again.") from error

@@ -4,19 +4,20 @@ import hashlib
 import math
 import tempfile
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedfrag.errors import FedfragError, suggestion
+from fedfrag.errors import Problems, suggestion
 
 Pixels = NDArray[np.uint8]  # (images, channels, height, width)
 Indexes = NDArray[np.intp]
 
-_MAPPED_ABOVE = 2**29
+_MAPPED_ABOVE = 2**27
+_COPIED_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Images:
         return len(self.labels)
 
     def __getitem__(self, rows: NDArray[Any]) -> Self:
-        return type(self)(self.pixels[rows], self.labels[rows], None if self.groups is None else self.groups[rows])
+        return type(self)(
+            taken(self.pixels, rows), self.labels[rows], None if self.groups is None else self.groups[rows]
+        )
 
     def digests(self) -> NDArray[np.uint64]:
         """A number for each image that only its copies share."""
@@ -48,11 +51,17 @@ class Dataset:
     is_test: NDArray[np.bool_]
     numbered: bool = False  # the labels were bare numbers, so a study may put names to them
     notes: tuple[str, ...] = ()
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of its table, if it has one
 
     def fingerprint(self) -> str:
         """Equal for the same images, labels and parts, wherever they lie."""
         digest = hashlib.sha256()
-        for array in (self.images.pixels, self.images.labels.astype("<i8"), self.is_test):
+        pixels = self.images.pixels
+        for array in (
+            *(pixels[some] for some in steps_through(pixels)),
+            self.images.labels.astype("<i8"),
+            self.is_test,
+        ):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:16]
 
@@ -63,11 +72,13 @@ class Dataset:
         if self.numbered and not any(name.isdecimal() for name in classes):
             places = {str(place): place for place in range(len(classes))}
             notes += (f'{self.name} has numbers for labels, read in the study\'s order: 0 is "{classes[0]}".',)
-        for name in self.classes:
-            if plain(name) not in places:
-                raise FedfragError(
-                    f'"{name}" in {self.name} is not a class of this study. ' + suggestion(name, classes, "classes")
-                )
+        if unknown := [name for name in self.classes if plain(name) not in places]:
+            raise Problems(
+                [
+                    f'"{name}" in {self.name} is not a class of this study. {suggestion(name, classes, "classes")}'
+                    for name in unknown
+                ]
+            )
         labels = np.array([places[plain(name)] for name in self.classes])[self.images.labels]
         return replace(self, classes=tuple(classes), images=replace(self.images, labels=labels), notes=notes)
 
@@ -78,6 +89,23 @@ def allocate(shape: tuple[int, ...]) -> Pixels:
         return np.empty(shape, np.uint8)
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, np.uint8, "w+", shape=shape)
+
+
+def steps_through(pixels: Pixels) -> Iterator[slice]:
+    """Runs of images that are small enough to copy in memory."""
+    step = max(1, _COPIED_AT_ONCE // math.prod(pixels.shape[1:]))
+    return (slice(start, start + step) for start in range(0, len(pixels), step))
+
+
+def taken(pixels: Pixels, rows: NDArray[Any]) -> Pixels:
+    """`pixels[rows]`, for any number of them."""
+    rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows
+    if len(rows) * math.prod(pixels.shape[1:]) <= _MAPPED_ABOVE:
+        return np.asarray(pixels[rows])
+    found = allocate((len(rows), *pixels.shape[1:]))
+    for some in steps_through(found):
+        found[some] = pixels[rows[some]]
+    return found
 
 
 def number_classes(labels: NDArray[Any]) -> tuple[tuple[str, ...], Indexes]:

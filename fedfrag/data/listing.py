@@ -40,3 +40,4 @@ class Listing:
     names: Sequence[str] = ()  # file names, where images have them
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # of rows or files that have no entry

@@ -2,30 +2,74 @@
 
 import hashlib
 import re
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 import numpy as np
 
-from fedfrag.data import arrays, folders, named, tables
-from fedfrag.data.decoding import decode, shape_for
+from fedfrag.data import arrays, cache, folders, named, tables
+from fedfrag.data.decoding import decode_all, shape_for
 from fedfrag.data.images import Dataset, Images, Indexes, number_classes, plain
 from fedfrag.data.listing import Listing
-from fedfrag.errors import FedfragError, listing, suggestion
+from fedfrag.errors import FedfragError, Problems, listing, suggestion
 from fedfrag.study import Settings
+
+
+@dataclass(frozen=True)
+class Inspection:
+    dataset: Dataset  # in which an image that can't be read is black
+    names: Sequence[str]  # of its files, where it has them
+    unreadable: list[int]
+    problems: list[str]
 
 
 def read_dataset(source: str | Path, settings: Settings, group: str | None = None) -> Dataset:
     """Read and resize all images. `group` is a column, or a pattern for the file names."""
-    name, found, names = _listed(source)
-    classes, labels = number_classes(found.labels)
-    groups = None if group is None else _groups(found, group, name)
-    images = Images(decode(found.sources, settings), labels, groups)
+    return inspect(source, settings, group, strict=True).dataset
 
-    notes = found.notes
+
+def inspect(source: str | Path, settings: Settings, group: str | None, strict: bool = False) -> Inspection:
+    """Read all that can be read. If `strict`, problems are raised, the quick checks' before any decoding."""
+    name, found, names = _listed(source)
+    problems, groups = list(found.problems), None
+    dataset = _labelled(name, found)
+    with _gathered(problems):
+        groups = None if group is None else _groups(found, group, name)
+    with _gathered(problems):
+        if names and not (settings.classes and all(map(str.isdecimal, settings.classes))):
+            dataset = replace(dataset.under(names), numbered=False, notes=dataset.notes)
+        dataset = dataset.under(settings.classes) if settings.classes else dataset
+    if strict and problems:
+        raise Problems(problems)
+    if len(found.sources) >= cache.FEWEST_FILES and all(isinstance(own, Path) for own in found.sources):
+        pixels, faults = cache.decode_files(Path(source).expanduser(), cast(list[Path], found.sources), settings)
+    else:
+        pixels, faults = decode_all(found.sources, settings)
+    if strict and faults:
+        raise Problems(list(faults.values()))
+    notes = dataset.notes
     if groups is not None:
         sizes = np.unique(groups, return_counts=True)[1]
         notes += (f"--group makes {len(sizes):,} groups, of {sizes.min():,} to {sizes.max():,} images.",)
+    dataset = replace(dataset, images=Images(pixels, dataset.images.labels, groups), notes=notes)
+    return Inspection(dataset, found.names, list(faults), [*problems, *faults.values()])
+
+
+@contextmanager
+def _gathered(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except FedfragError as error:
+        problems += error.problems if isinstance(error, Problems) else [str(error)]
+
+
+def _labelled(name: str, found: Listing) -> Dataset:
+    """All but the pixels."""
+    classes, labels = number_classes(found.labels)
+    notes = found.notes
     is_test = found.parts == "test"
     if not is_test.any():
         is_test = found.parts == "validation"
@@ -34,10 +78,8 @@ def read_dataset(source: str | Path, settings: Settings, group: str | None = Non
         notes += ("The validation part is counted among the training images.",)
     if is_test.all():  # a lone test file is just a set of images
         is_test = ~is_test
-    dataset = Dataset(name, classes, images, is_test, found.labels.dtype.kind in "iu", notes)
-    if names and not (settings.classes and all(map(str.isdecimal, settings.classes))):
-        dataset = replace(dataset.under(names), numbered=False, notes=notes)
-    return dataset.under(settings.classes) if settings.classes else dataset
+    images = Images(np.zeros((len(labels), 0, 0, 0), np.uint8), labels)
+    return Dataset(name, classes, images, is_test, found.labels.dtype.kind in "iu", notes, found.columns)
 
 
 def image_shape(source: str | Path, settings: Settings) -> tuple[int, ...]:
@@ -68,7 +110,7 @@ def _read_path(path: Path) -> Listing:
         parquet = [file for file in files if file.suffix.lower() == ".parquet"]
         if parquet and (len(parquet) > sum(map(folders.is_image, files))):
             return tables.read_parquet(parquet, path)
-        found = folders.read_folders(path)
+        found = folders.read_folders(path, files)
         if len(set(found.labels)) == 1 and (csvs := [e for e in entries if e.suffix.lower() == ".csv"]):
             raise FedfragError(f"{path} has no folder for each class. If {csvs[0]} has the labels, name it.")
         return found

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedfrag.data.images import Images, Indexes
 from fedfrag.errors import FedfragError
 
+SITE = "site"
 TEST_SHARE = 0.2
 MAX_BOOTSTRAP = 10_000_000
 
@@ -19,10 +20,13 @@ MAX_BOOTSTRAP = 10_000_000
 class Split:
     kind: str
     value: float = 0
+    column: str = ""  # for "site", where it has no usual name
 
     @classmethod
     def parse(cls, text: str) -> Self:
         kind, _, number = text.strip().lower().partition(":")
+        if kind == SITE:
+            return cls(kind, column=number)
         try:
             value = float(number)
         except ValueError:
@@ -34,12 +38,14 @@ class Split:
         if kind in ("classes", "bootstrap") and 1 <= value <= MAX_BOOTSTRAP and value.is_integer():
             return cls(kind, value)
         raise FedfragError(
-            f'--split "{text}" is not a split. Write iid, dirichlet:0.1 (above 0), classes:2 (at least 1) '
-            f"or bootstrap:10000 (1 to {MAX_BOOTSTRAP:,})."
+            f'--split "{text}" is not a split. Write iid, dirichlet:0.1 (above 0), classes:2 (at least 1), '
+            f"bootstrap:10000 (1 to {MAX_BOOTSTRAP:,}), or site."
         )
 
     def __str__(self) -> str:
-        return self.kind if self.kind == "iid" else f"{self.kind}:{self.value:.12g}"
+        if self.column:
+            return f"{self.kind}:{self.column}"
+        return self.kind if self.kind in ("iid", SITE) else f"{self.kind}:{self.value:.12g}"
 
     def deal(self, labels: Indexes, groups: Indexes | None, clients: int, seed: int) -> list[Indexes]:
         """Each client's fragment, as indexes into `labels`. None is empty, and a group is never divided."""

@@ -2,19 +2,22 @@
 
 import csv
 import json
+import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedfrag.data.decoding import Encoded
 from fedfrag.data.listing import PARTS, Listing, Part, part_in
-from fedfrag.errors import FedfragError, listing
+from fedfrag.data.opening import Encoded
+from fedfrag.errors import FedfragError, Problems, listing
 
 _IMAGE_COLUMNS = ("image", "img", "path", "filepath", "imagepath", "file", "filename", "imagename")
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", "diagnosis", "finelabel")
+SITE_COLUMNS = ("site", "siteid", "sitename", "hospital", "centre", "center", "institution", "client")
 _PART_COLUMNS = ("split", "part", "set", "subset")
 # How spreadsheets, R and pandas write a missing value. Taken as text, it would become a class or a group.
 _NO_VALUE = re.compile(r"NA|NULL|NaN|nan|[Nn]/[Aa]|#N/A|#[A-Z/0]+[!?]")
@@ -26,11 +29,11 @@ def read_csv(path: Path) -> Listing:
     except UnicodeDecodeError as error:
         raise FedfragError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
     start, delimiter, header = _find_header(path, lines)
-    image, label = _column(header, _IMAGE_COLUMNS), _column(header, _LABEL_COLUMNS)
-    part = _column(header, _PART_COLUMNS)
-    if label.lower() != "label" and (rival := _column(set(header) - {label}, _LABEL_COLUMNS)):
+    image, label = column_among(header, _IMAGE_COLUMNS), column_among(header, _LABEL_COLUMNS)
+    part = column_among(header, _PART_COLUMNS)
+    if label.lower() != "label" and (rival := column_among(set(header) - {label}, _LABEL_COLUMNS)):
         raise FedfragError(f'{path}: both "{label}" and "{rival}" could be the label. Rename one to "label".')
-    rows, parts = [], []
+    rows, parts, problems = [], [], []
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
@@ -39,23 +42,32 @@ def read_csv(path: Path) -> Listing:
         where = f"{path}, line {start + 1 + reader.line_num}"
         filled = ["" if _NO_VALUE.fullmatch(cell) else cell for cell in cells]
         row = dict(zip(header, filled + [""] * len(header), strict=False))
-        if any(cells[len(header) :]):
-            raise FedfragError(f'{where} has more cells than the header. Quote any text with "{delimiter}".')
-        if not (row[image] and row[label]):
-            raise FedfragError(f"{where} lacks its {label if row[image] else image}. Fill or delete the row.")
-        row[image] = row[image].replace("\\", "/")
-        if not (path.parent / row[image]).is_file():
-            raise FedfragError(f"{where}: there is no file {row[image]}. Paths start at the CSV's folder.")
-        rows.append(row)
-        parts.append(_part(row[part], where) if part else "train")
+        try:
+            if any(cells[len(header) :]):
+                raise FedfragError(f'{where} has more cells than the header. Quote any text with "{delimiter}".')
+            if not (row[image] and row[label]):
+                raise FedfragError(f"{where} lacks its {label if row[image] else image}. Fill or delete the row.")
+            row[image] = _file_named(row[image].replace("\\", "/"), path.parent, where)
+            parts.append(_part(row[part], where) if part else "train")
+            rows.append(row)
+        except FedfragError as error:
+            problems.append(str(error))
     if not rows:
-        raise FedfragError(f"{path} has a header and no rows. Add a row for each image.")
+        raise Problems(problems or [f"{path} has a header and no rows. Add a row for each image."])
     columns = {name: [row[name] for row in rows] for name in header if name}
     labels = np.array(columns[label])
     if all(re.fullmatch(r"\d{1,9}([.,]0+)?([Ee]\+?0?\d)?", text) for text in columns[label]):
         labels = np.array([int(float(text.replace(",", "."))) for text in columns[label]])
     sources = [path.parent / name for name in columns[image]]
-    return Listing(sources, labels, np.array(parts), columns[image], columns)
+    return Listing(sources, labels, np.array(parts), columns[image], columns, problems=tuple(problems))
+
+
+def _file_named(name: str, folder: Path, where: str) -> str:
+    """A Mac writes an accent as a letter of its own, and a spreadsheet does not."""
+    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        if os.path.isfile(folder / form):  # noqa: PTH113, which would raise for too long a name
+            return form
+    raise FedfragError(f"{where}: there is no file {name}. Paths start at the CSV's folder, and letter case counts.")
 
 
 def read_parquet(paths: Sequence[Path], root: Path) -> Listing:
@@ -71,7 +83,7 @@ def read_parquet(paths: Sequence[Path], root: Path) -> Listing:
             table = pyarrow.parquet.read_table(path)
         except (pyarrow.ArrowException, OSError) as error:
             raise FedfragError(f"{path} can't be read as Parquet ({error}). Export it again.") from error
-        image, label = (_column(table.column_names, known) for known in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
+        image, label = (column_among(table.column_names, known) for known in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
         if not (image and label):
             raise FedfragError(f'{path} needs columns "image" and "label", and has: {listing(table.column_names)}.')
         if table[image].null_count or table[label].null_count:
@@ -81,7 +93,7 @@ def read_parquet(paths: Sequence[Path], root: Path) -> Listing:
             sources.append(source)
             names.append(name)
         labels += _label_names(table, label, path)
-        if part := _column(table.column_names, _PART_COLUMNS):
+        if part := column_among(table.column_names, _PART_COLUMNS):
             parts += [_part(str(text), str(path)) for text in table[part].to_pylist()]
         else:
             parts += [part_in(str(path.relative_to(root))) or "train"] * len(table)
@@ -123,17 +135,21 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             header = [cell.strip() for cell in cells]
-            if _column(header, _IMAGE_COLUMNS) and _column(header, _LABEL_COLUMNS):
+            if column_among(header, _IMAGE_COLUMNS) and column_among(header, _LABEL_COLUMNS):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise FedfragError(f'{path} has two columns named "{twice[0]}". Rename one.')
                 return number, delimiter, header
     raise FedfragError(f'{path} has no header that names a path and a label. Start it with "path,label".')
 
 
-def _column(header: Iterable[str], known: Sequence[str]) -> str:
+def column_among(header: Iterable[str], known: Sequence[str]) -> str:
     """The column with the first of the `known` names, whatever its case and spacing, or ""."""
-    plain = {re.sub(r"[\s_-]", "", name.lower()): name for name in header}
+    plain = {squeezed(name): name for name in header}
     return next((plain[name] for name in known if name in plain), "")
+
+
+def squeezed(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 def _part(text: str, where: str) -> Part:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedfrag.data.images import allocate
 from fedfrag.learners.learner import Job
 from fedfrag.study import Study
 
@@ -31,7 +32,9 @@ def batches(weights: np.ndarray, most: int, epochs: int, rng: np.random.Generato
 def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.random.Generator) -> list[Feed]:
     """The feeds that steps take in turn, for the batches `rows`. No pixel outside the window reaches them."""
     device, (steps, size) = rows.device, rows.shape
-    crops = torch.from_numpy(job.window.crop(job.images.pixels).transpose(0, 2, 3, 1).copy()).to(device)
+    cut = job.window.crop(job.images.pixels).transpose(0, 2, 3, 1)
+    np.copyto(room := allocate(cut.shape), cut)
+    crops = torch.from_numpy(room).to(device)
     count, height, width, _ = crops.shape
     shift, flip, jitter = job.study.shift, job.study.flip, job.study.jitter
     bends = _bends(job.study, (steps, size), height / width, rng)

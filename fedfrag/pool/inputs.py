@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from fedfrag.data import folders
-from fedfrag.data.decoding import Files, Source, as_pixels, decode
+from fedfrag.data.decoding import Files, decode
 from fedfrag.data.images import Pixels
+from fedfrag.data.opening import Source, as_pixels
 from fedfrag.errors import FedfragError
 from fedfrag.study import Study
 

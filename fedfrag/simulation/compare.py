@@ -36,7 +36,7 @@ def compare(
     rounds: int = 10,
     seeds: int = 1,
     tuning: str | Path | None = None,
-    clients: int = 20,
+    clients: int | None = None,
     split: str = "iid",
     window: str | None = None,
     learner: str | None = None,
@@ -70,13 +70,13 @@ def compare(
     chosen = choose([*(methods or NAMES), *["fedfrag-stacked"] * stack, *several(rule)])
     strategies = [name for name, own in chosen.items() if isinstance(own, Strategy)]
     averages = bool(strategies or chosen.keys() & set(TUNED))
-    if averages and clients == 1:
-        raise FedfragError("FedAvg needs at least two clients. Raise --clients.")
     tuned = Tuning.read(Path(tuning).expanduser()) if tuning else None
     first = Scenario.read(
         dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
     )
     if averages:
+        if first.clients == 1:
+            raise FedfragError("FedAvg needs at least two clients. Raise --clients.")
         averaging.initial_state(first.study)  # which refuses learners that can't be averaged
     folder = Path(out).expanduser() if out else Path("comparisons", first.folder_name())
     claim(folder, "comparison", first.identity)

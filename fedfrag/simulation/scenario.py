@@ -13,13 +13,15 @@ import numpy as np
 from fedfrag.data import windows
 from fedfrag.data.images import Dataset, Images, Indexes
 from fedfrag.data.reading import read_dataset
-from fedfrag.data.splits import Split, stratified_test
+from fedfrag.data.real_sites import rows_by_site, site_column
+from fedfrag.data.splits import SITE, Split, stratified_test
 from fedfrag.errors import FedfragError, listing
 from fedfrag.learners import families
 from fedfrag.learners.learner import NetLearner
 from fedfrag.reports.setup import Setup
 from fedfrag.study import POLICY, Settings, Study
 
+CLIENTS = 20
 MAX_CLIENTS = 100_000
 
 
@@ -32,11 +34,11 @@ class Scenario:
 
     @classmethod
     def read(
-        cls, dataset: str | Path, clients: int, split: str, group: str | None, study: str | Path | Settings | None,
-        learners: str | None = None, **options: object,
+        cls, dataset: str | Path, clients: int | None, split: str, group: str | None,
+        study: str | Path | Settings | None, learners: str | None = None, **options: object,
     ) -> Self:  # fmt: skip
         """`options` override the `study`. All that can be is checked before the images are read."""
-        if not 1 <= clients <= MAX_CLIENTS:
+        if clients is not None and not 1 <= clients <= MAX_CLIENTS:
             raise FedfragError(f"--clients is {clients}. Give a number from 1 to {MAX_CLIENTS:,}.")
         parsed = Split.parse(split)
         settings = families.chosen(Settings.given(study).with_options(**options), learners)
@@ -47,6 +49,9 @@ class Scenario:
         found = read_dataset(dataset, settings, group)
         if len(np.unique(found.images.labels)) < 2:
             raise FedfragError(f"{found.name} has images of only one class. Give at least two.")
+        if clients is None and parsed.kind == SITE:
+            clients = len(rows_by_site(found, parsed.column, np.flatnonzero(~_test_part(found, settings.seed))))
+        clients = clients or CLIENTS
         completed = Study.suiting(settings, found.classes, found.images.pixels.shape[1:], clients)
         families.check_fit(completed)
         return cls(found, completed, parsed, clients)
@@ -56,12 +61,7 @@ class Scenario:
 
     @cached_property
     def is_test(self) -> np.ndarray:
-        if self.dataset.is_test.any():
-            return self.dataset.is_test
-        marked = stratified_test(self.dataset.images, self.study.seed)
-        if not marked.any():
-            raise FedfragError(f"{self.dataset.name} is too small to hold out a test part. Add images or groups.")
-        return marked
+        return _test_part(self.dataset, self.study.seed)
 
     @cached_property
     def test(self) -> Images:
@@ -77,8 +77,20 @@ class Scenario:
     def fragments(self) -> list[Indexes]:
         """Each site's rows of the data set."""
         rows, images = np.flatnonzero(~self.is_test), self.dataset.images
+        if self.split.kind == SITE:
+            return list(self._real_sites.values())
         groups = None if images.groups is None else images.groups[rows]
         return [rows[own] for own in self.split.deal(images.labels[rows], groups, self.clients, self.study.seed)]
+
+    @cached_property
+    def _real_sites(self) -> dict[str, Indexes]:
+        found = rows_by_site(self.dataset, self.split.column, np.flatnonzero(~self.is_test))
+        if len(found) != self.clients:
+            raise FedfragError(
+                f"{self.dataset.name} has training images from {len(found)} sites, and not {self.clients}. "
+                "Leave out --clients, or in a sweep set members to that."
+            )
+        return found
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -121,4 +133,17 @@ class Scenario:
             notes += (f"No client has images of these classes: {listing(unheld)}.",)
         if self.split.kind == "bootstrap":
             notes += ("Bootstrap samples overlap, so this is bagging and not a federated split.",)
+        if self.split.kind == SITE:
+            notes += (f"The sites are: {listing(f'{n} {name}' for n, name in enumerate(self._real_sites))}.",)
+        elif column := site_column(self.dataset):
+            notes += (f'--split site would follow the column "{column}".',)
         return notes
+
+
+def _test_part(dataset: Dataset, seed: int) -> np.ndarray:
+    if dataset.is_test.any():
+        return dataset.is_test
+    marked = stratified_test(dataset.images, seed)
+    if not marked.any():
+        raise FedfragError(f"{dataset.name} is too small to hold out a test part. Add images or groups.")
+    return marked

@@ -49,7 +49,7 @@ class Simulation:
 def simulate(
     dataset: str | Path = SAMPLE,
     *,
-    clients: int = 20,
+    clients: int | None = None,
     split: str = "iid",
     window: str | None = None,
     learner: str | None = None,
@@ -84,7 +84,7 @@ def simulate(
     folder = Path(out).expanduser() if out else Path("studies", scenario.folder_name())
     store = open_study(scenario, folder)
 
-    training_started, trained = time.perf_counter(), clients - len(store.costs("member"))
+    training_started, trained = time.perf_counter(), scenario.clients - len(store.costs("member"))
     with deal(scenario, machine) as sites:
         sites.fill(store)
         training_seconds = time.perf_counter() - training_started

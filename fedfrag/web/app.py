@@ -9,8 +9,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
 
-from fedfrag.data.decoding import Encoded
 from fedfrag.data.images import Pixels
+from fedfrag.data.opening import Encoded
 from fedfrag.deployment import limits
 from fedfrag.deployment.service.predicting import built_in, decode_sent
 from fedfrag.errors import FedfragError, NotFound, StorageError, suggestion

@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from fedfrag import FedfragError, Settings
-from fedfrag.data.decoding import as_pixels, decode
+from fedfrag.data.decoding import decode
+from fedfrag.data.opening import as_pixels
 
 GREY = np.random.default_rng(0).integers(256, size=(10, 14), dtype=np.uint8)
 
@@ -49,3 +50,19 @@ def test_a_truncated_jpeg_is_named(tmp_path):
 def test_arrays_that_are_no_images_are_refused(array):
     with pytest.raises(FedfragError):
         as_pixels(array, "x")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.TIF", "CMYK"), ("a.Bmp", "P"), ("a.tiff", "LA"), ("a.WEBP", "RGBA"), ("a.gif", "L")]
+)
+def test_every_lossless_format_gives_the_same_pixels(name, mode, tmp_path):
+    Image.fromarray(GREY).convert(mode).save(tmp_path / name, lossless=True)
+    np.testing.assert_equal(decode([tmp_path / name], Settings()), GREY[None, None])
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.bmp", "a.webp", "a.gif"])
+def test_half_of_an_image_is_never_taken_for_it(name, tmp_path):
+    Image.fromarray(np.tile(GREY, (9, 9))).save(path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(FedfragError, match=f"{name} can't be read"):
+        decode([path], Settings())

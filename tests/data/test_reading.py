@@ -119,10 +119,10 @@ def test_system_files_are_no_images_or_classes_and_other_files_are_named(tmp_pat
     root = as_folders(tmp_path)
     clean = read(root).fingerprint()
     shutil.copytree(root / "train/cat", root / "train/.ipynb_checkpoints")
-    for name in ("train/cat/._0.PNG", "train/.DS_Store", "train/dog/Thumbs.db", "train/dog/scan.dcm"):
+    for name in ("train/cat/._0.PNG", "train/.DS_Store", "train/dog/Thumbs.db", "train/dog/scan.nii"):
         (root / name).write_bytes(b"junk")
     assert read(root).fingerprint() == clean
-    assert read(root).notes == ("Left out, as not images in a class folder: train/dog/scan.dcm.",)
+    assert read(root).notes == ("Left out, as not images in a class folder: train/dog/scan.nii.",)
 
 
 def test_train_can_be_a_class(tmp_path):

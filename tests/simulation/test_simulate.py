@@ -139,3 +139,15 @@ def test_stacking_does_not_trail_where_the_committee_leaves_members_out(split):
     result = fedfrag.simulate(clients=40, split=split, epochs=2, stack=True, device="cpu")
     assert len(Store(Path(result.study)).snapshot().stack.committee) < result.members
     assert result.accuracy > max(result.rules["pairwise"], 0.75)
+
+
+def test_the_split_can_follow_a_column_of_real_sites(class_folders):
+    files = sorted(class_folders.rglob("*.png"))
+    sites = {"bag": ["North", "north "], "sandal": ["South"] * 2, "trouser": ["North", "South"]}
+    rows = [f"{file},{file.parent.name},{sites[file.parent.name][n % 2]}" for n, file in enumerate(files)]
+    Path("labels.csv").write_text("\n".join(["path,label,Hospital", *rows]))
+    result = fedfrag.simulate("labels.csv", split="site", study=Settings(members_per_site=1))
+    held = [set(member.class_counts) for member in fedfrag.members(result.study)]
+    assert held == [{"bag", "trouser"}, {"sandal", "trouser"}] and "1 South" in result.notes[-1]
+    with pytest.raises(FedfragError, match="from 2 sites, and not 5"):
+        fedfrag.simulate("labels.csv", split="site:hospital", clients=5)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from fedfrag.data.decoding import Encoded, decode
+from fedfrag.data import dicom
+from fedfrag.data.decoding import decode
 from fedfrag.data.images import Pixels
+from fedfrag.data.opening import Encoded
 from fedfrag.deployment import limits
 from fedfrag.deployment.v1.study_pb2 import Images, Prediction, Predictions
 from fedfrag.errors import FedfragError, suggestion
@@ -68,9 +70,13 @@ def decode_sent(files: Sequence[Encoded], study: Study) -> Pixels:
 
 def _pixel_count(file: Encoded) -> int:
     try:
+        if dicom.starts_so(file.content):
+            if dicom.DEFLATED in file.content:
+                raise FedfragError(f"{file} is deflated DICOM, whose size can't be checked. Send it in another form.")
+            return dicom.pixel_count(io.BytesIO(file.content))
         image = Image.open(io.BytesIO(file.content), formats=_FORMATS)
     except Image.DecompressionBombError:
         return limits.PIXELS_A_CALL + 1
     except (OSError, ValueError) as error:
-        raise FedfragError(f"{file} is not an image in one of these formats: {', '.join(_FORMATS)}.") from error
+        raise FedfragError(f"{file} is not an image in one of these formats: {', '.join(_FORMATS)}, DICOM.") from error
     return image.width * image.height
