@@ -46,6 +46,8 @@ class Manifest(BaseModel):
     class_counts: tuple[Count, ...] | None = None
     accuracy: float | None = Field(default=None, ge=0, le=1)
     curve: tuple[float, ...] | None = None
+    epsilon: float | None = Field(default=None, gt=0)  # with delta, for all that its site sends in this study
+    delta: float | None = Field(default=None, gt=0)
 
     def counts(self, classes: int) -> tuple[int, ...]:
         """Its images by class. A member that does not tell counts as one of each."""

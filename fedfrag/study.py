@@ -2,11 +2,21 @@
 
 import hashlib
 import json
+from operator import not_
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fedfrag.errors import FedfragError, suggestion
 from fedfrag.files import read_toml
@@ -14,6 +24,7 @@ from fedfrag.files import read_toml
 MAX_SIDE = 1024
 MAX_CLASSES = 1000
 FEWEST_IMAGES = 10  # a sum over fewer would describe single images, so none leaves a site
+A_FEW = 3  # what a site says in place of such a count
 POLICY = {"allow", "trusted_sites", "threshold"}  # the settings that have no bearing on training
 VARIATION = {"flip", "flip_vertical", "shift", "rotate", "shear", "zoom", "jitter"}  # of the training images
 _LONGEST_SIDES = {"pretrained": 224, "cnn3": 150}
@@ -61,6 +72,10 @@ class Settings(BaseModel):
     jitter: float | None = Field(default=None, ge=0, le=0.5)
     rounding: float = Field(default=0.3, ge=0, le=2)
     held_out: float = Field(default=0.05, ge=0, le=0.5)
+    # Differential privacy. Unset, they stay out of a run's identity, and so out of its folder's name.
+    epsilon: float | None = Field(default=None, gt=0, le=100, exclude_if=not_)
+    delta: float | None = Field(default=None, gt=0, le=0.01, exclude_if=not_)
+    trainings: int | None = Field(default=None, ge=1, le=10**6, exclude_if=not_)
     seed: int = Field(default=0, ge=0, lt=2**63)
     allow: Requests = ()
     trusted_sites: tuple[NonNegativeInt, ...] = ()
@@ -72,6 +87,14 @@ class Settings(BaseModel):
         if classes and (len(classes) < 2 or len({name.casefold() for name in classes}) < len(classes)):
             raise ValueError("there must be at least two, all different")
         return classes
+
+    @model_validator(mode="after")
+    def _fits_its_privacy(self) -> Self:
+        if not self.epsilon and (self.delta or self.trainings):
+            raise FedfragError("delta and trainings are for differential privacy. Add epsilon, or leave them out.")
+        if self.epsilon and self.allow:
+            raise FedfragError("Answers to requests are outside the privacy budget. With epsilon, leave out allow.")
+        return self
 
     if not TYPE_CHECKING:  # which would lose the fields' signature
 
@@ -153,7 +176,20 @@ class Study(Settings):
             "flip": colour,
             "shift": min(shape[1:]) // 16,
         }
-        return cls.checked(chosen | settings.model_dump(exclude_none=True), "The data set")
+        given = settings.model_dump(exclude_none=True)
+        if settings.epsilon:  # one member takes all images, whole and unvaried, and the whole budget
+            chosen |= {"members_per_site": 1, "window": "1.0", "epochs": 10, "delta": 1e-5}
+            chosen |= {"flip": False, "shift": 0, "jitter": None}
+            given |= {"normalization": "group", "held_out": 0}
+        return cls.checked(chosen | given, "The data set")
+
+    @model_validator(mode="after")
+    def _can_be_private(self) -> Self:
+        if self.epsilon and not (self.delta and self.normalization == "group"):
+            raise FedfragError('epsilon also needs delta, such as 1e-5, and normalization = "group". Add them.')
+        if self.epsilon and (varied := sorted(name for name in VARIATION if getattr(self, name))):
+            raise FedfragError(f"Private training takes the images unvaried. Leave out {', '.join(varied)}.")
+        return self
 
     @property
     def hash(self) -> str:

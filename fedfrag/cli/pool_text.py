@@ -69,6 +69,7 @@ def member(m: Shown) -> None:
             f"{percent(m.accuracy)} on its site's held-out images" if m.accuracy is not None else "unknown",
         ),
         ("Worth", worth),
+        ("Privacy", f"epsilon = {m.epsilon:g}, delta = {m.delta:g}" if m.epsilon else "no guarantee"),
         ("Loss by epoch", "  ".join(f"{epoch + 1}: {curve[epoch]:.2f}" for epoch in epochs) or "-"),
     ]
     table(rows + [("Last voter for", listing(m.last_voter_of))] * bool(m.last_voter_of), left=2)

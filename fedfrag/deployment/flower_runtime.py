@@ -72,6 +72,8 @@ def _open(run: _Run) -> Store:
     settings = families.chosen(Settings.read(file), None)
     if not (settings.classes and settings.image_size and settings.channels):
         raise FedfragError(f"{file} must set classes, image_size and channels, since the server sees no image.")
+    if settings.epsilon:
+        raise FedfragError("A SuperNode keeps no privacy budget between runs. With epsilon, use `serve` and `join`.")
     study = Study.suiting(settings, settings.classes, (settings.channels, *settings.image_size), run.sites)
     families.check_fit(study)
     claim(folder, "run", study.model_dump(mode="json", exclude=POLICY))

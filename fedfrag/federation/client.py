@@ -12,6 +12,7 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedfrag.data.fragments import read_fragment
+from fedfrag.errors import FedfragError
 from fedfrag.federation import averaging, compression, examining
 from fedfrag.federation.site import Site
 from fedfrag.learners.panel import Panel
@@ -80,7 +81,11 @@ def _site(context: Context) -> Site:
 
 
 def _study(context: Context) -> Study:
-    return Study.model_validate_json(str(context.run_config["study"]))
+    """For all answers but the members."""
+    study = Study.model_validate_json(str(context.run_config["study"]))
+    if study.epsilon:
+        raise FedfragError("Under differential privacy a site sends only its members. Leave out epsilon, or this step.")
+    return study
 
 
 @lru_cache(maxsize=1)  # a worker answers for many sites in a row

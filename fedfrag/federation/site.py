@@ -6,15 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from fedfrag.data.images import Images
+from fedfrag.data.images import Images, Indexes
 from fedfrag.data.windows import window_of
 from fedfrag.errors import FedfragError
-from fedfrag.learners.families import check_window, learner_named, need_library
+from fedfrag.learners import privacy
+from fedfrag.learners.families import check_window, learner_named, need_libraries
 from fedfrag.learners.learner import Job
 from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Arrays, Manifest, Member
-from fedfrag.study import FEWEST_IMAGES, VARIATION, Study
+from fedfrag.study import A_FEW, FEWEST_IMAGES, VARIATION, Study
 
 _RECIPE = {"normalization", "epochs", "batch_size", "learning_rate", "width", "seed", *VARIATION}
 
@@ -30,7 +31,8 @@ class Site:
         """A member file for each slot. Each follows from the study, the site's number and the slot."""
         name = study.learners[self.number % len(study.learners)]
         learner = learner_named(name)
-        need_library(name)
+        need_libraries(study, [name])
+        images, counts = privacy.released(self.training, study) if study.epsilon else self._coarsened(study)
 
         def file_of(slot: int, arrays: Arrays, curve: Sequence[float] = (), accuracy: float | None = None) -> bytes:
             manifest = Manifest(
@@ -41,9 +43,11 @@ class Site:
                 learner_version=learner.version,
                 window=window_of(study, self.number, slot),
                 recipe=study.model_dump(include=_RECIPE, exclude_none=True),
-                class_counts=tuple(np.bincount(self.training.labels, minlength=len(study.classes)).tolist()),
+                class_counts=tuple(counts.tolist()),
                 accuracy=accuracy,
-                curve=tuple(round(loss, 3) for loss in curve),
+                curve=tuple(round(loss, 3) for loss in curve) if counts.max() >= FEWEST_IMAGES else (),
+                epsilon=study.epsilon,
+                delta=study.delta,
             )
             return Member(manifest, arrays).to_bytes(study.rounding)
 
@@ -51,7 +55,7 @@ class Site:
         for slot in range(study.members_per_site):
             window, seed = window_of(study, self.number, slot), (study.seed, 3, self.number, slot)
             check_window(name, study, window)
-            job = Job(study, self.training, window, seed, self.device, after_epoch)
+            job = Job(study, images, window, seed, self.device, after_epoch, counts)
             jobs.append(job.giving(partial(file_of, slot)))
         files = []
         for slot, (arrays, curve) in enumerate(learner.fit(jobs)):
@@ -60,9 +64,15 @@ class Site:
             files.append(file_of(slot, arrays, curve, self._accuracy(file_of(slot, arrays), study)))
         return files
 
+    def _coarsened(self, study: Study) -> tuple[Images, Indexes]:
+        """A count of a few images would tell of single ones, so all such are told as the same number."""
+        counts = np.bincount(self.training.labels, minlength=len(study.classes))
+        distinct = self.training.distinct_counts(len(study.classes))
+        return self.training, np.where((counts > 0) & (distinct < FEWEST_IMAGES), A_FEW, counts)
+
     def _accuracy(self, file: bytes, study: Study) -> float | None:
         """Of the member as the server will have it, rounded. A score on a few images would tell of single ones."""
-        if len(self.held_out) < FEWEST_IMAGES:
+        if study.epsilon or self.held_out.distinct_counts(1).sum() < FEWEST_IMAGES:
             return None
         answers = Panel([Voter(Member.from_bytes(file), study)])(self.held_out.pixels).logits[:, 0].argmax(axis=1)
         return round(float(np.mean(answers == self.held_out.labels)), 4)

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from fedfrag.learners import stem
 from fedfrag.learners.cnn_layout import Layout
-from fedfrag.learners.plan import NORM_EPSILON, NORM_GROUPS
-from fedfrag.learners.trainer import Net
+from fedfrag.learners.net import Net
+from fedfrag.learners.plan import NORM_EPSILON, NORM_GROUPS, NORM_MOMENTUM
 from fedfrag.member import Arrays
 
 
@@ -46,8 +46,10 @@ class CnnModule(Net):
                 maps = functional.group_norm(maps, NORM_GROUPS, gain.abs(), bias, NORM_EPSILON)
             else:
                 mean, var = getattr(self, f"mean{number}"), getattr(self, f"var{number}")
-                maps = functional.batch_norm(maps, mean, var, gain.abs(), bias, self.training, 0.2, NORM_EPSILON)
+                maps = functional.batch_norm(
+                    maps, mean, var, gain.abs(), bias, self.training, NORM_MOMENTUM, NORM_EPSILON
+                )
             maps = maps.relu_()
         places = maps.permute(0, 2, 3, 1)  # as they lie in memory, so that the gradients do too
         features = places.mean(dim=(1, 2)) if self._layout.averages else places.flatten(1)
-        return functional.linear(features, self.get_parameter("head"), self.get_parameter("offset"))
+        return functional.linear(features, self.head, self.offset)

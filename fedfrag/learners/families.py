@@ -1,5 +1,7 @@
 """The learners by name. A name from another machine can pick among these, and can never bring code."""
 
+import re
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,7 +18,7 @@ S = TypeVar("S", bound=Settings)
 _NETS = "mlp", "lenet", "cnn3", "resnet", "densenet", "ensnet", "ensnet-base"
 NAMES = "cnn", *_NETS, "svm", "xgboost"
 PRETRAINED, OWN = "pretrained:", "own:"
-_LIBRARIES = {"svm": "sklearn", "xgboost": "xgboost", "pretrained": "timm"}  # by extra
+_LIBRARIES = {"svm": "sklearn.svm", "xgboost": "xgboost", "pretrained": "timm"}  # by extra
 
 
 @cache
@@ -32,7 +34,9 @@ def learner_named(name: str) -> Learner:
         found = import_module("fedfrag.learners.own").Own(name)
     else:
         known = suggestion(name, [*NAMES, f"{PRETRAINED}NAME"], "learners")
-        raise FedfragError(f'There is no learner "{name}". {known} Name your own with --learner FILE.py:CLASS.')
+        if re.search(r"[a-z]\d\d|_v\d", name):
+            known = f'For a timm backbone, write "{PRETRAINED}{name}".'
+        raise FedfragError(f'There is no learner "{name}". {known} Add your own with `fedfrag learners FILE.py:CLASS`.')
     return found
 
 
@@ -57,8 +61,21 @@ def chosen(settings: S, given: str | None) -> S:
 
 def need_library(name: str) -> None:
     extra = name.partition(":")[0]
-    if extra in _LIBRARIES and not find_spec(_LIBRARIES[extra]):
-        raise FedfragError(f'The learner {name} needs {_LIBRARIES[extra]}. Run: pip install "fedfrag[{extra}]"')
+    if extra in _LIBRARIES and not find_spec(library := _LIBRARIES[extra].partition(".")[0]):
+        raise FedfragError(f'The learner {name} needs {library}. Run: pip install "fedfrag[{extra}]"')
+
+
+def need_libraries(settings: Settings, names: Iterable[str]) -> None:
+    for name in names:
+        need_library(name)
+    if settings.epsilon and not find_spec("opacus"):
+        raise FedfragError('A study with epsilon needs Opacus. Run: pip install "fedfrag[privacy]"')
+
+
+def load_library(name: str) -> None:
+    """Ahead of a timing."""
+    need_library(name)
+    import_module(_LIBRARIES.get(name.partition(":")[0], "torch"))
 
 
 def check_fit(study: Study) -> None:
@@ -70,6 +87,10 @@ def check_fit(study: Study) -> None:
 
 def check_window(name: str, study: Study, window: Window) -> None:
     try:
-        learner_named(name).forms(study, window, len(study.classes))
+        forms = (learner := learner_named(name)).forms(study, window, len(study.classes))
+        if study.epsilon and not isinstance(learner, NetLearner):
+            raise ValueError("it can't be trained privately. With epsilon, use cnn or another net")
+        if study.epsilon and any(own.endswith("running_mean") for own in forms):
+            raise ValueError("its batch norm mixes images, which private training can't allow. Use GroupNorm")
     except ValueError as error:
         raise FedfragError(f"The learner {name} does not suit this study: {error}.") from error

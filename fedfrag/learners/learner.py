@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fedfrag.data.images import Images
+from fedfrag.data.images import Images, Indexes
 from fedfrag.learners import profiles, stem
 from fedfrag.learners.graph import Graph
 from fedfrag.member import Arrays, Window
@@ -28,6 +28,7 @@ class Job:
     seed: tuple[int, ...]
     device: str = "cpu"
     after_epoch: Callable[[Any], None] | None = None  # gets what the training would give if it ended there
+    counts: Indexes | None = None  # images by class, as the site tells them. By default the true ones
 
     def giving(self, finish: Callable[[Arrays], object]) -> "Job":
         """For a step whose result `finish` turns into this job's."""
@@ -91,11 +92,14 @@ class Learner(ABC):
 
     def fit(self, jobs: Sequence[Job]) -> list[Trained]:
         """For each job, a member's arrays. All jobs are on the same images."""
-        images = jobs[0].images
-        classes, labels, counts = np.unique(images.labels, return_inverse=True, return_counts=True)
+        images, told = jobs[0].images, jobs[0].counts
+        told = np.bincount(images.labels) if told is None else told
+        classes = np.flatnonzero(told)
+        labels, counts = classes.searchsorted(images.labels), told[classes]
 
         def finisher(job: Job) -> Callable[[Arrays], Arrays]:
-            shared = {"classes": classes.astype(np.int16)} | profiles.fit(images, job.study, job.window)
+            profiled = {} if job.study.epsilon else profiles.fit(images, job.study, job.window)
+            shared = {"classes": classes.astype(np.int16)} | profiled
             mix = np.log1p(counts)
             return lambda model: (
                 model | shared | ({"offset": (model["offset"] + mix).astype(np.float32)} if model else {})
@@ -104,7 +108,10 @@ class Learner(ABC):
         finishers, numbered = list(map(finisher, jobs)), Images(images.pixels, labels)
         if len(classes) == 1:  # there is nothing to tell apart
             return [(finish({}), []) for finish in finishers]
-        own = [replace(job, images=numbered).giving(finish) for job, finish in zip(jobs, finishers, strict=True)]
+        own = [
+            replace(job, images=numbered, counts=counts).giving(finish)
+            for job, finish in zip(jobs, finishers, strict=True)
+        ]
         models = self.learn(own, len(classes))
         return [(finish(model), curve) for finish, (model, curve) in zip(finishers, models, strict=True)]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedfrag.learners.trainer import Net
+from fedfrag.learners.net import Net
 from fedfrag.member import Arrays
 
 
@@ -26,4 +26,4 @@ class OwnModule(Net):
 
     def forward(self, pixels: Tensor) -> Tensor:
         logits: Tensor = self.module(pixels.clone(memory_format=self.layout))
-        return logits[:, : self.classes] + self.get_parameter("offset")
+        return logits[:, : self.classes] + self.offset

@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, islice, product
+from operator import call
 from typing import NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -19,6 +20,7 @@ from fedfrag.rounding import Floats
 
 LARGEST_OUTPUT = 1000
 _MEMBERS_A_BLOCK = 10
+_KEPT_BLOCKS, _BATCHES_A_STRETCH = 200, 8
 _IMAGES_A_BATCH = 160
 _PIXELS_A_BATCH = 2**19
 _VALUES_A_BATCH = 2**22
@@ -47,7 +49,7 @@ class Opinions(NamedTuple):
             return parts[0]
         return cls(*(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True)))
 
-    def on(self, images: Indexes) -> Self:
+    def on(self, images: Indexes | slice) -> Self:
         return type(self)(*(array[images] for array in self))
 
 
@@ -81,11 +83,13 @@ class _Block:
         self._voters = voters
         self._runner: Runner | None = None
 
-    def __call__(self, pixels: Pixels) -> Opinions:
-        if not self._runner:
+    def __call__(self, pixels: Pixels, keep: bool = True) -> Opinions:
+        if not (runner := self._runner):
             graph = Graph(self._voters[0].study)
-            self._runner = Runner(graph.model(add_opinions(graph, self._voters)))
-        return Opinions.of(self._runner(pixels))
+            runner = Runner(graph.model(add_opinions(graph, self._voters)))
+        if keep:
+            self._runner = runner
+        return Opinions.of(runner(pixels))
 
 
 class Panel:
@@ -109,10 +113,23 @@ class Panel:
 
     def batches(self, pixels: Pixels) -> Iterator[Opinions]:
         """In order. The threads work ahead while the caller uses one."""
+        if len(self._blocks) > _KEPT_BLOCKS:
+            yield from self._in_stretches(pixels)
+            return
         batches = [pixels[start : start + self._size] for start in range(0, len(pixels), self._size)]
         parts = spread(lambda task: task[1](task[0]), list(product(batches, self._blocks)), self._threads)
         for _ in batches:
             yield Opinions.joined(list(islice(parts, len(self._blocks))), axis=1)
+
+    def _in_stretches(self, pixels: Pixels) -> Iterator[Opinions]:
+        """So many graphs would fill the memory. Most are built anew each time, and then get many batches at once."""
+        for start in range(0, len(pixels), length := _BATCHES_A_STRETCH * self._size):
+            some = pixels[start : start + length]
+            tasks = [partial(block, some, place < _KEPT_BLOCKS) for place, block in enumerate(self._blocks)]
+            parts = list(spread(call, tasks, self._threads))
+            for first in range(0, len(some), self._size):
+                yield Opinions.joined([part.on(slice(first, first + self._size)) for part in parts], axis=1)
+            parts.clear()
 
 
 def spread(work: Callable[[T], U], tasks: Sequence[T], threads: int) -> Iterator[U]:

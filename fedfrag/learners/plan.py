@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 NORM_EPSILON = 1e-5
 NORM_GROUPS = 4
+NORM_MOMENTUM = 0.2
 
 
 class Map(NamedTuple):

@@ -27,7 +27,7 @@ class Planned(NetLearner):
         least = next(side for side in range(1, 99) if _plan(self._name, study.channels, side, side, 1))
         raise ValueError(
             f"a window of {window.height}x{window.width} is too small for its convolutions, which need {least} pixels "
-            "a side. Use a larger --window or image_size, or another learner"
+            "a side. Use a larger window or image_size, or another learner"
         )
 
     def _shapes(self, study: Study, window: Window, classes: int, folded: bool) -> dict[str, tuple[int, ...]]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedfrag.learners.plan import NORM_EPSILON, Layer, Map
-from fedfrag.learners.trainer import Net
+from fedfrag.learners.net import Net
+from fedfrag.learners.plan import NORM_EPSILON, NORM_MOMENTUM, Layer, Map
 from fedfrag.member import Arrays
 
 
@@ -26,9 +26,9 @@ class PlannedModule(Net):
         values = [pixels]
         for layer in self._layers:
             values.append(self._output(layer, *(values[own.place] for own in layer.inputs)))
-        rows = self.get_parameter("head").chunk(len(self._heads))
+        rows = self.head.chunk(len(self._heads))
         # The offset will hold the label mix, which must come after several heads have voted.
-        offset = self.get_parameter("offset") if len(rows) == 1 else None
+        offset = self.offset if len(rows) == 1 else None
         read = (values[head.place].flatten(1) for head in self._heads)
         return torch.stack([functional.linear(hidden, own, offset) for hidden, own in zip(read, rows, strict=True)])
 
@@ -45,7 +45,9 @@ class PlannedModule(Net):
                 )
                 if var is None:
                     return functional.group_norm(x, layer.groups, gain, bias, NORM_EPSILON)
-                normalize = partial(functional.batch_norm, training=self.training, momentum=0.2, eps=NORM_EPSILON)
+                normalize = partial(
+                    functional.batch_norm, training=self.training, momentum=NORM_MOMENTUM, eps=NORM_EPSILON
+                )
                 if layer.output[2:] == (1, 1):
                     return normalize(x.flatten(1), mean, var, gain, bias)[..., None, None]
                 return normalize(x, mean, var, gain, bias)

@@ -13,8 +13,8 @@ from fedfrag.data.images import allocate
 from fedfrag.learners.backbones import Backbone
 from fedfrag.learners.devices import device_named
 from fedfrag.learners.learner import Job
+from fedfrag.learners.net import Net
 from fedfrag.learners.pretrained import VARIANCE_FLOOR, on_map
-from fedfrag.learners.trainer import Net
 from fedfrag.rounding import Floats
 
 _PIXELS_A_BATCH = 2**19
@@ -81,4 +81,4 @@ class PretrainedModule(Net):
             self.module.eval()  # a site has too few images to estimate batch norm's statistics better
             [maps] = self.module(torch.from_numpy(self._inputs[rows]).to(numbers.device).float())
             features = torch.cat([features[:, : -2 * maps.shape[1]], _moments(maps, self._job)], dim=1)
-        return functional.linear((features - centre) * scale, self.get_parameter("head"), self.get_parameter("offset"))
+        return functional.linear((features - centre) * scale, self.head, self.offset)

@@ -31,7 +31,8 @@ def resolved(name: str, may_import: bool) -> str:
         return register(next(iter(installed)).value)
     if ":" in name and not may_import:
         raise FedfragError(
-            f'A file can\'t name code, such as "{name}". Give that to --learner, or to `fedfrag learners` for its name.'
+            f'A file can\'t name code, such as "{name}". Run `fedfrag learners {name}`, '
+            "and write the own:… name that it lists."
         )
     return register(name) if ":" in name else name
 

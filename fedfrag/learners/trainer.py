@@ -10,43 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedfrag.learners import devices, feeding, optimizers
+from fedfrag.learners import devices, feeding, optimizers, privacy
 from fedfrag.learners.learner import Job, Lesson, Trained
-from fedfrag.member import Arrays
+from fedfrag.learners.net import Net
+from fedfrag.learners.plan import NORM_MOMENTUM
 
 _SMOOTHING = 0.1
-
-
-class Net(torch.nn.Module):
-    """`forward` takes what `prepare` gives, and gives logits: (images, classes), or that for each of several heads."""
-
-    classes: int
-    memorizes: bool  # its head reads every place, and so learns a few images by heart unless it is restrained
-    normalizes_kernels = True  # each convolution is followed by normalization, which Muon relies on
-    replayable = False  # its step can be recorded as a CUDA graph
-    layout = torch.channels_last
-
-    def hold(self, state: Arrays) -> None:
-        self.classes = len(state["offset"])
-        for name, array in state.items():
-            if name.startswith(("mean", "var")):
-                self.register_buffer(name, torch.tensor(array))
-            else:
-                self.register_parameter(name, torch.nn.Parameter(torch.tensor(array)))
-
-    def adam_shares(self) -> list[float]:
-        """Of the learning rate, for each parameter."""
-        return [1 / 15 for _ in self.parameters()]
-
-    def prepare(self, crops: Tensor) -> Tensor:
-        """The part that has nothing to learn, from crops of 0 to 255. It may run once for all epochs."""
-        raise NotImplementedError
-
-    @staticmethod
-    def channels_last(crops: Tensor) -> Tensor:
-        """As floats. NCHW with one channel counts as channels-last too, and torch would then pick the slow layout."""
-        count, channels, height, width = crops.shape
-        return crops.new_empty((count, height, width, channels), dtype=torch.float32).permute(0, 3, 1, 2).copy_(crops)
+_FEW_STEPS = 50
 
 
 @contextmanager
@@ -62,12 +32,13 @@ def train(net: Net, job: Job, lesson: Lesson) -> Trained:
     device = devices.device_named(job.device)
     with devices.own_lane(device), seeded(job.seed):
         net.to(device, memory_format=net.layout).train()  # type: ignore[call-overload]
+        if job.study.epsilon:
+            from fedfrag.learners.private_descent import descend
+
+            descend(net, job, _rates(lesson, lesson.epochs * privacy.STEPS_AN_EPOCH), device)
+            return net.state(), []
         losses = _descend(net, job, lesson, device)
-        return _state_of(net), losses.view(lesson.epochs, -1).mean(dim=1).tolist()
-
-
-def _state_of(net: Net) -> Arrays:
-    return {name: own.cpu().numpy().copy() for name, own in net.state_dict().items() if own.is_floating_point()}
+        return net.state(), losses.view(lesson.epochs, -1).mean(dim=1).tolist()
 
 
 def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor:
@@ -83,12 +54,14 @@ def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor
     parameters: list[Tensor] = list(net.parameters())
     start = [parameter.detach().clone() for parameter in parameters]
     decay = min(1, (500 if net.memorizes else 10) / len(batches))  # a short run has few images, and needs the most
+    # In a few steps the weights get nowhere at the usual rate, and the head least of all.
+    haste = min(max(1, _FEW_STEPS / len(batches)), 5) ** 0.5 if lesson.anneal and net.memorizes else 1
     if lesson.optimizer == "muon":
-        update = optimizers.muon(parameters, decay, net.adam_shares(), net.normalizes_kernels)
+        update = optimizers.muon(parameters, decay, [haste * own for own in net.adam_shares()], net.normalizes_kernels)
     else:
         update = optimizers.momentum_sgd(parameters)
     precision = torch.float64 if device.type == "cpu" else torch.float32  # as each device's optimizers take a rate
-    rates = torch.tensor(_rates(lesson, len(batches)), dtype=precision, device=device)
+    rates = torch.tensor(haste * _rates(lesson, len(batches)), dtype=precision, device=device)
     number, losses = torch.zeros(1, dtype=torch.long, device=device), torch.zeros(len(batches), device=device)
 
     def step(feed: feeding.Feed) -> None:
@@ -106,15 +79,28 @@ def _descend(net: Net, job: Job, lesson: Lesson, device: torch.device) -> Tensor
         for parameter in parameters:
             parameter.grad = None
 
-    steps: list[Callable[[], object]] = [partial(step, feed) for feed in feeding.feeds(net.prepare, job, batches, rng)]
+    feeds = feeding.feeds(net.prepare, job, batches, rng)
+    steps: list[Callable[[], object]] = [partial(step, feed) for feed in feeds]
     if job.after_epoch:
         for count, own in enumerate(islice(cycle(steps), len(batches)), 1):
             own()
             if count % (len(batches) // lesson.epochs) == 0:
-                job.after_epoch(_state_of(net))
+                job.after_epoch(net.state())
     else:
         devices.repeat(steps, len(batches), device, net.replayable)
+    if lesson.anneal and len(batches) < _FEW_STEPS:
+        _settle(net, feeds[0], batches[-(len(batches) // lesson.epochs) :])
     return losses
+
+
+@torch.no_grad()
+def _settle(net: Net, feed: feeding.Feed, batches: Tensor) -> None:
+    """Measure batch norm's statistics anew. After a few steps they are still largely those of earlier weights."""
+    statistics = [own.zero_() for name, own in net.named_buffers() if name.startswith(("mean", "var"))]
+    for number, rows in enumerate(batches if statistics else ()):
+        net(feed(rows, rows.new_tensor([number])))
+    for own in statistics:
+        own.div_(1 - (1 - NORM_MOMENTUM) ** len(batches))
 
 
 def _rates(lesson: Lesson, steps: int) -> np.ndarray:

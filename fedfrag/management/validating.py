@@ -12,6 +12,7 @@ from fedfrag.management.folder import Folder
 from fedfrag.pool import changes, inventory, rules, scores
 from fedfrag.pool.counts import Counts
 from fedfrag.pool.database import VALIDATION
+from fedfrag.pool.faults import faults
 from fedfrag.pool.metrics import Evaluation
 from fedfrag.pool.origin import Unseen, unseen_images
 from fedfrag.pool.prediction import check_finished
@@ -79,7 +80,9 @@ def prune(
     members = inventory.members(store, pool.version, folder.names(), scored)
     among = browsing.filtered(folder, members, site, learner, None, None)
     old = [] if older_than is None else browsing.filtered(folder, members, None, None, None, older_than)
-    dropped, spared = findings(members, store.study.classes, scored, *({m.id for m in own} for own in (among, old)))
+    counted = {own: (counts.images, counts.trials) for own, counts in scored.by_site.items()}
+    faulty = faults([m.site for m in members], store.class_counts(pool.version), counted, store.study)
+    dropped, spared = findings(members, store.study.classes, scored, {m.id for m in among}, {m.id for m in old}, faulty)
     names = [finding.member.id for finding in dropped]
     preview = Pruned(
         dropped, spared, sum(own.images for own in scored.by_site.values()),
@@ -107,7 +110,8 @@ def _validation_set(store: Store, dataset: str | Path) -> Unseen:
 
 
 def _counts(store: Store, pool: Snapshot, unseen: Unseen) -> Counts:
-    return Counts.of(Vote(pool, store.study), unseen.images, scores.arrivals(store, pool.version))
+    everyone = replace(pool, benched=frozenset())  # as at the sites
+    return Counts.of(Vote(everyone, store.study), unseen.images, scores.arrivals(store, pool.version))
 
 
 def _score(store: Store, version: int, unseen: Unseen) -> None:

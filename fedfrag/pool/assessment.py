@@ -33,7 +33,9 @@ def assessment(store: Store, version: int, names: Mapping[int, str], threshold: 
         )
     if scored.rule != snapshot.rule:
         notes.append(f"The {snapshot.rule} vote came later, and is uncalibrated until the pool is scored again.")
-    if not (fit := snapshot.calibrations.get(scored.rule)):
+    if snapshot.benched:
+        notes.append("These figures are of the vote with its faulty members, which `fedfrag pool prune` names.")
+    if not ((fit := snapshot.calibrations.get(scored.rule)) or snapshot.benched):
         notes.append(f"The pool is uncalibrated: that takes {FEWEST_SCORED} images.")
     bins = np.sum([counts.bins[0] for counts in own], axis=0)
     growth = scored.total("growth") / scored.total("images")

@@ -10,7 +10,7 @@ import safetensors.numpy
 from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError
 from fedfrag.learners.panel import Opinions
-from fedfrag.pool import calibration, duels, rules
+from fedfrag.pool import calibration, duels, faults, rules
 from fedfrag.pool.duels import Array, Duels, Standing
 from fedfrag.pool.jury import Jury
 from fedfrag.pool.vote import Vote
@@ -49,6 +49,7 @@ class Counts:
     gained: Array  # (members,): the reverse
     duties: Array  # (members, 3): images of its main classes; those that it gets right among these; that the vote does
     growth: Array  # (steps,): images that the earliest members get right, for each of `growth_sizes`
+    trials: Array  # (members, *faults.TRIALS)
 
     @property
     def images(self) -> int:
@@ -72,6 +73,8 @@ class Counts:
             bins[0] += calibration.binned(probabilities, own)
             for total, part in zip(totals, _by_member(vote.jury, opinions, votes, own, arrivals), strict=True):
                 total += part
+        for total in (totals[2], totals[4]):  # a member's duties or trials may be only one of these images
+            total[total[..., 0] < fewest_a_row] = 0
         if len(images) and vote.can_stop:
             early = vote.hear(images.pixels, name, rule, early=True)
             stopped = early.asked < members
@@ -87,7 +90,7 @@ class Counts:
     @classmethod
     def from_bytes(cls, file: bytes, members: int, classes: int) -> Self:
         try:
-            arrays = safetensors.numpy.load(file)
+            arrays = {"trials": np.zeros((members, *faults.TRIALS), np.int32)} | safetensors.numpy.load(file)
             if any(array.dtype != np.int32 for array in arrays.values()):
                 raise ValueError("they are not whole numbers")
             shapes = zip(fields(cls), [(-1, 3), *_shapes(members)], strict=True)
@@ -100,6 +103,7 @@ class Counts:
                 or found.bins[0].sum(axis=0).tolist() != [found.images, found.right]
                 or found.bins[1:, :, 0].sum() > found.images
                 or (found.bins[..., 1] > found.bins[..., 0]).any()
+                or (found.trials[..., 1] > found.trials[..., 0]).any()
                 or (found.duties[:, 1:] > found.duties[:, :1]).any()
             ):
                 raise ValueError("they contradict each other")
@@ -109,7 +113,14 @@ class Counts:
 
 
 def _shapes(members: int) -> list[tuple[int, ...]]:
-    return [calibration.BINS, (members,), (members,), (members, 3), (len(growth_sizes(members)),)]
+    return [
+        calibration.BINS,
+        (members,),
+        (members,),
+        (members, 3),
+        (len(growth_sizes(members)),),
+        (members, *faults.TRIALS),
+    ]
 
 
 def _by_member(
@@ -136,4 +147,5 @@ def _by_member(
     right, main = hits(wins, says, among), main_classes(jury.counts)
     alone = rules.choices(np.where(main[:, None], votes.logits, -np.inf), jury.counts) == labels
     duties = [(main[:, labels] & marked).sum(axis=1) for marked in (True, alone, right)]
-    return [(right & ~without).sum(axis=1), (~right & without).sum(axis=1), np.column_stack(duties), np.array(growth)]
+    lost, gained = (right & ~without).sum(axis=1), (~right & without).sum(axis=1)
+    return [lost, gained, np.column_stack(duties), np.array(growth), faults.trials(votes.logits, jury.counts, labels)]

@@ -29,6 +29,8 @@ class MemberInfo:
     accuracy: float | None  # on the images that its site held out
     curve: tuple[float, ...] | None  # the loss by epoch
     recipe: dict[str, bool | int | float | str]
+    epsilon: float | None
+    delta: float | None
     bytes: int
     added: str  # when it first entered
     age_days: float
@@ -77,7 +79,7 @@ def members(
             name, m.site, (names or {}).get(m.site), m.slot, m.learner, m.window._asdict(),
             sum(m.class_counts) if m.class_counts else None,
             {own: count for own, count in zip(classes, m.class_counts or (), strict=False) if count},
-            m.accuracy, m.curve, m.recipe, len(file), added,
+            m.accuracy, m.curve, m.recipe, m.epsilon, m.delta, len(file), added,
             max(0, (now - datetime.fromisoformat(added)).total_seconds() / 86_400),
             worths[place] if worths else None, [classes[label] for label in np.flatnonzero(is_last[place])],
         )

@@ -1,6 +1,6 @@
 """Which members the pool would be no worse without, by the counts from held-out images."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,12 +27,18 @@ def findings(
     scored: Scores,
     among: Collection[str],
     old: Collection[str],
+    faulty: Mapping[int, str],
 ) -> tuple[list[Finding], list[Finding]]:
-    """Of the ids `among` a version's `members`: those to drop, the worst first, and those that are spared after all."""
+    """Of the ids `among` a version's `members`: those to drop, the worst first, and those that are spared after all.
+
+    While some are `faulty`, the others' worth is that in a spoilt vote, and none goes for it.
+    """
     counts = np.array([[member.class_counts.get(name, not member.samples) for name in classes] for member in members])
     lost, gained, duties, choices = *map(scored.total, ("lost", "gained", "duties")), main_classes(counts).sum(axis=1)
     voters, room = (counts > 0).sum(axis=0), max(1, int(_MOST_OUTDATED * len(members)))
     poor = {place: _fault(lost[place], gained[place], duties[place], choices[place]) for place in range(len(members))}
+    if faulty:
+        poor = dict.fromkeys(poor, "") | dict(faulty)
     dropped, spared = [], []
     for place in sorted(poor, key=lambda place: (not poor[place], lost[place] - gained[place])):
         member, reason, seen = members[place], poor[place], counts[place] > 0

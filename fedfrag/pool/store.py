@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fedfrag.errors import FedfragError, NotFound
+from fedfrag.errors import FedfragError, NotFound, listing
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, manifest_of, member_id
-from fedfrag.pool import rules
+from fedfrag.pool import faults, rules
 from fedfrag.pool.calibration import Calibrations, bins_from_bytes
 from fedfrag.pool.database import Database
 from fedfrag.pool.stacking import Stack, Stacker
@@ -41,6 +41,7 @@ class Snapshot:
     stack: Stack | None = None
     calibrations: dict[str, Calibrations] = field(default_factory=dict)  # by rule
     notes: tuple[str, ...] = ()  # why it does not answer as one might expect
+    benched: frozenset[int] = frozenset()  # sites with a faulty member, which have no say in `pairwise`
 
     @property
     def rule(self) -> str:
@@ -181,6 +182,7 @@ class Store(Database):
             row = db.execute("SELECT committee, seating, stacker FROM stacks WHERE version = :version", at).fetchone()
             asked = row or self.log_has("stack")
             bins = {rule: self.scores(at["version"], rule, "bins") for rule in self.scored().get(at["version"], ())}
+            benched = frozenset(site for name, site in self._faulty(at["version"]).items() if name in files)
             is_behind = latest != at["version"] == self.pinned()
         for name, file in files.items():
             if member_id(file) != name:
@@ -196,7 +198,26 @@ class Store(Database):
             rule: Calibrations.fit({site: bins_from_bytes(own) for site, own in rows.items()}, self.study.trusted_sites)
             for rule, rows in bins.items()
         }
-        return Snapshot(at["version"], files, stack, {rule: fit for rule, fit in fits.items() if fit}, tuple(notes))
+        if benched:
+            fits.pop(rules.DEFAULT, None)  # which is of the vote with them
+            named = listing(map(str, sorted(benched)))
+            notes.append(
+                f"These sites have a faulty member, and no say in the pairwise vote: {named}. "
+                "`fedfrag pool prune` says why, and removes them from every rule. Then score the pool again."
+            )
+        calibrations = {rule: fit for rule, fit in fits.items() if fit}
+        return Snapshot(at["version"], files, stack, calibrations, tuple(notes), benched)
+
+    def _faulty(self, version: int) -> dict[str, int]:
+        """Their sites, by id. They stay so while other members come and go, until a later version is scored."""
+        scored = self.scored()
+        if not (judged := max((own for own in scored if own <= version), default=0)):
+            return {}
+        lineup = list(self.lineup(judged).items())
+        files = self.scores(judged, rules.STACKED if rules.STACKED in scored[judged] else rules.DEFAULT, "file")
+        counted = {site: faults.counted_in(file, len(lineup)) for site, file in files.items()}
+        found = faults.faults([site for _, site in lineup], self.class_counts(judged), counted, self.study)
+        return dict(lineup[place] for place in found)
 
     def scored(self) -> dict[int, set[str]]:
         """By version, the rules that enough sites have scored."""

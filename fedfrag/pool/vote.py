@@ -47,6 +47,8 @@ class Vote:
         self.study, self.snapshot, self._threads = study, snapshot, threads or cpu_count()
         claimed = {voter.member.manifest.site: voter.class_counts for voter in self.voters.values()}
         self._believed = claims.believed(claimed, study.trusted_sites)
+        if self._believed.keys() - snapshot.benched:
+            self._believed |= {site: 0 * self._believed[site] for site in snapshot.benched}
         self.notes = snapshot.notes + claims.doubts(claimed, study.trusted_sites)
         self.jury = Jury(self.voters, self._believed, snapshot.stack)
         self.panel: Panel = Panel(self.jury.voters, self._threads, earlier.panel if earlier else None)

@@ -47,7 +47,7 @@ def _curves(axes: Axes, setting: Setting) -> None:
     for name in ("vote", "full_model"):
         means = np.mean([[getattr(own, name) for own in curve] for curve in curves], axis=0)
         axes.plot(epochs, means, ".-", label=name.replace("_", " "))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _label(axes, setting.point.label(), "Epoch")
 
 

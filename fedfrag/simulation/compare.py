@@ -74,6 +74,8 @@ def compare(
     first = Scenario.read(
         dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
     )
+    if first.study.epsilon:
+        raise FedfragError("The baselines can't train privately, so this would be no fair match. Use `simulate`.")
     if averages:
         if first.clients == 1:
             raise FedfragError("FedAvg needs at least two clients. Raise --clients.")

@@ -23,6 +23,7 @@ from fedfrag.study import POLICY, Settings, Study
 
 CLIENTS = 20
 MAX_CLIENTS = 100_000
+_FEWEST_STEPS = 15
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Scenario:
             raise FedfragError(f"--clients is {clients}. Give a number from 1 to {MAX_CLIENTS:,}.")
         parsed = Split.parse(split)
         settings = families.chosen(Settings.given(study).with_options(**options), learners)
-        for name in settings.learners:
-            families.need_library(name)
+        families.need_libraries(settings, settings.learners)
         if settings.window is not None:
             windows.parse(settings.window)
         found = read_dataset(dataset, settings, group)
@@ -53,8 +53,17 @@ class Scenario:
             clients = len(rows_by_site(found, parsed.column, np.flatnonzero(~_test_part(found, settings.seed))))
         clients = clients or CLIENTS
         completed = Study.suiting(settings, found.classes, found.images.pixels.shape[1:], clients)
+        is_thin = parsed.kind != "bootstrap" and np.count_nonzero(~found.is_test) <= clients * completed.batch_size
+        if is_thin and not (settings.epochs or settings.epsilon):  # an epoch is then a single step
+            completed = completed.with_options(epochs=max(completed.epochs, _FEWEST_STEPS))
         families.check_fit(completed)
-        return cls(found, completed, parsed, clients)
+        return cls(found, completed, parsed, clients).sharing_the_budget()
+
+    def sharing_the_budget(self) -> Self:
+        """In bootstrap samples one image may be at every site, and each of them spends on it."""
+        if not (self.study.epsilon and self.split.kind == "bootstrap"):
+            return self
+        return self.with_study(trainings=(self.study.trainings or 1) * self.clients)
 
     def with_study(self, **changes: object) -> Self:
         return replace(self, study=self.study.with_options(**changes))
@@ -133,6 +142,11 @@ class Scenario:
             notes += (f"No client has images of these classes: {listing(unheld)}.",)
         if self.split.kind == "bootstrap":
             notes += ("Bootstrap samples overlap, so this is bagging and not a federated split.",)
+        if unused := self.study.learners[self.clients :]:
+            notes += (f"There are too few clients for these learners, so none is trained: {listing(unused)}.",)
+        if self.study.epsilon:
+            terms = f"epsilon = {self.study.epsilon:g}, delta = {self.study.delta:g}"
+            notes += (f"Training is differentially private ({terms}), so no two runs give the same members.",)
         if self.split.kind == SITE:
             notes += (f"The sites are: {listing(f'{n} {name}' for n, name in enumerate(self._real_sites))}.",)
         elif column := site_column(self.dataset):

@@ -40,6 +40,7 @@ class Simulation:
     report: str  # the page
     seconds: float
     training_seconds: float
+    voting_seconds: float
     trained_sites: int  # in this call; the others' members were in the folder already
     unjudged_classes: list[str]
     setup: Setup
@@ -81,6 +82,10 @@ def simulate(
     scenario = Scenario.read(
         dataset, clients, split, group, study, window=window, learners=learner, epochs=epochs, seed=seed
     )
+    if scenario.study.epsilon:
+        if stack or evaluate:
+            raise FedfragError("Sums and scores are outside the privacy budget. Leave out --stack and --evaluate.")
+        evaluate = False
     folder = Path(out).expanduser() if out else Path("studies", scenario.folder_name())
     store = open_study(scenario, folder)
 
@@ -96,11 +101,13 @@ def simulate(
             sites.evaluate(store)
 
     machine.progress("Voting", 0, 1)
+    voting_started = time.perf_counter()
     default = builtin.STACKED if stack else builtin.DEFAULT
     pool, test = store.snapshot(), scenario.test
     vote = Vote(pool, store.study, machine.workers)
     tally = vote(test.pixels, resolve(*builtin.RULES, default) | extra)
     machine.progress("Voting", 1, 1)
+    voting_seconds = time.perf_counter() - voting_started
     accuracies = {
         name: float(np.mean(found.argmax(axis=1) == test.labels)) for name, found in tally.probabilities.items()
     }
@@ -133,6 +140,7 @@ def simulate(
         report=str(folder / REPORTS / reporting.REPORT),
         seconds=time.perf_counter() - started,
         training_seconds=training_seconds,
+        voting_seconds=voting_seconds,
         trained_sites=trained,
         unjudged_classes=unjudged,
         setup=scenario.setup(),

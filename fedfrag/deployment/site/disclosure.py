@@ -8,7 +8,7 @@ import safetensors.numpy
 from fedfrag.federation import wire
 from fedfrag.federation.strategies import files_in
 from fedfrag.member import Member
-from fedfrag.study import FEWEST_IMAGES, Study
+from fedfrag.study import A_FEW, FEWEST_IMAGES, Study
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ def of_members(reply: bytes, study: Study) -> Disclosure:
     first = members[0].manifest
     score = "" if first.accuracy is None else ", accuracy on held-out images"
     besides = f"window, training settings, time of training, loss by epoch{score}"
+    if first.epsilon:
+        terms = f"epsilon = {first.epsilon:g}, delta = {first.delta:g}"
+        besides = f"window, training settings, time of training. Weights and counts are noisy ({terms})"
+    elif A_FEW in (first.class_counts or ()):
+        besides += f". A count of {A_FEW} stands for any under {FEWEST_IMAGES}"
     counts = dict(zip(study.classes, first.counts(len(study.classes)), strict=True))
     return Disclosure("members", len(reply), tensors, counts, besides)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedfrag.deployment import parcels
 from fedfrag.deployment.kit import Kit
 from fedfrag.deployment.site import disclosure
+from fedfrag.deployment.site.budget import Budget
 from fedfrag.deployment.site.disclosure import Disclosure
 from fedfrag.deployment.site.link import Blocked, Link, Refused, Unreachable
 from fedfrag.deployment.site.memory import Memory, Saved
@@ -20,6 +21,7 @@ from fedfrag.federation.strategies import files_in
 from fedfrag.files import alone_with
 from fedfrag.member import member_id
 from fedfrag.simulation import workers
+from fedfrag.study import FEWEST_IMAGES
 
 Confirm = Callable[[Disclosure], bool]
 Report = Callable[[str], None]
@@ -83,7 +85,7 @@ def join(
             link = cleanup.enter_context(closing(Link(held, memory, math.inf if wait else patience, report)))
             _look_ahead(link, report)
         node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
-        reply, trained = _members(node, memory, dry_run, report)
+        reply, trained = _members(node, memory, Budget(memory.budget, held.study), dry_run, report)
         ids = sorted(map(member_id, files_in(wire.decode(reply))))
         result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
 
@@ -127,12 +129,18 @@ def _look_ahead(link: Link, report: Report) -> None:
     link.close()  # it would not outlast a long training
 
 
-def _members(node: Node | None, memory: Memory, dry_run: bool, report: Report) -> tuple[bytes, bool]:
+def _members(node: Node | None, memory: Memory, budget: Budget, dry_run: bool, report: Report) -> tuple[bytes, bool]:
     """The reply that holds the site's members, and whether they were trained just now."""
     for note in node.notes if node else ():
         report(note)
     real, trial = memory.members(), memory.members(trial=True)
     saved = next((saved for saved in (real, trial) if saved and (not node or saved.origin == node.origin)), None)
+    if node and not (saved and saved is real):
+        if node.images.distinct_counts(1).sum() < FEWEST_IMAGES:
+            raise FedfragError(f"A member from under {FEWEST_IMAGES} different images would describe them. Add images.")
+        budget.check(node.images)
+    elif saved is trial and trial and budget.is_limited:
+        raise FedfragError("These members are from a dry run. Give --dataset, so that the privacy budget can be kept.")
     if saved:
         report("Using the members that were trained and saved earlier.")
     elif node:
@@ -141,6 +149,8 @@ def _members(node: Node | None, memory: Memory, dry_run: bool, report: Report) -
     else:
         raise FedfragError("This site has no saved members yet. Give --dataset with its images.")
     if saved is not real:
+        if node and not dry_run:  # from here on they can be sent, also without the images
+            budget.spend(saved.reply, node.images.digests())
         memory.keep_members(saved, trial=dry_run)
     return saved.reply, saved is not real and saved is not trial
 

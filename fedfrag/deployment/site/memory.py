@@ -27,7 +27,7 @@ class Memory:
         if any(found.name != _LAYOUT for found in self.folder.glob("v*")):
             raise FedfragError(f"{self.folder} was written by a newer fedfrag. Upgrade.")
         self._own = self.folder / _LAYOUT
-        self.answers = self._own / "answers"
+        self.answers, self.budget = self._own / "answers", self._own / "budget"
 
     def renewing(self, kit: Kit) -> Kit:
         path = self._own / "certificate.pem"

@@ -63,6 +63,8 @@ class Plan(BaseModel):
         except ValidationError as error:
             raise FedfragError(f"{path}: {' '.join(map(_problem, error.errors()))}") from None
         Settings.checked(plan.study, f"{path}, [study]")
+        if plan.study.get("members_per_site", 1) != 1:
+            raise FedfragError(f"{path}: a sweep has one member a site. Set members under [grid] instead.")
         if plan.split and plan.grid.sample_size:
             raise FedfragError(f"{path}: sample_size draws bootstrap samples, so it takes no split. Leave one out.")
         if (runs := plan.repeats * prod(len(own) or 1 for own in vars(plan.grid).values())) > MAX_RUNS:
@@ -78,10 +80,12 @@ class Plan(BaseModel):
 
 def _problem(error: Any) -> str:
     *table, key = [part for part in error["loc"] if isinstance(part, str)]
+    if key == "learner" and isinstance(error["input"], list):
+        return 'A mix of learners is one text, as in learner = ["cnn,svm", "cnn"].'
     if error["type"] != "extra_forbidden":
         return f"{key} = {error['input']!r} is wrong: {error['msg']}."
     if key in Settings.model_fields and (table or key not in Grid.model_fields):
-        return f'"{key}" belongs under [study].'
+        return f'"{key}" belongs under [study].' + " It takes one value, and can't be swept." * bool(table)
     if key in (Plan if table else Grid).model_fields:
         return f'"{key}" belongs {"before the first table" if table else "under [grid]"}.'
     return f'"{key}" is not a key. {suggestion(key, (Grid if table else Plan).model_fields, "keys")}'

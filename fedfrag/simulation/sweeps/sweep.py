@@ -11,6 +11,7 @@ import numpy as np
 
 from fedfrag.data.splits import Split
 from fedfrag.data.windows import WHOLE
+from fedfrag.errors import FedfragError
 from fedfrag.files import write_json, write_text
 from fedfrag.learners import families
 from fedfrag.member import member_id
@@ -52,6 +53,7 @@ def sweep(
     named = dict.fromkeys(name.strip() for mix in plan.grid.learner for name in mix.split(","))
     settings = settings.with_options(learners=list(named) or None)
     first = Scenario.read(dataset or plan.dataset, max(plan.grid.members), plan.split or "iid", plan.group, settings)
+    first = replace(first, study=first.study.model_copy(update={"trainings": settings.trainings}))
     scenarios = {point: _at(first, point) for point in plan.grid.points()}
     claim(folder := Path(out).expanduser() if out else Path("sweeps", path.stem), "sweep", {})
 
@@ -73,7 +75,9 @@ def _at(first: Scenario, point: Point) -> Scenario:
     study = families.chosen(first.study.with_options(window=point.window, learners=point.learner), None)
     families.check_fit(study)
     split = Split("bootstrap", point.sample_size) if point.sample_size else first.split
-    return replace(first, study=study, split=split, clients=point.members)
+    if point.members < len(study.learners):
+        raise FedfragError(f"{point.members} members are too few for the mix {point.learner}. Raise members.")
+    return replace(first, study=study, split=split, clients=point.members).sharing_the_budget()
 
 
 class _Runner:

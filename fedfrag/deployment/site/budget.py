@@ -1,0 +1,44 @@
+"""How much of its privacy budget each of a site's images has spent."""
+
+import hashlib
+import io
+from pathlib import Path
+
+import numpy as np
+
+from fedfrag.data.images import Images
+from fedfrag.errors import FedfragError
+from fedfrag.files import write_private
+from fedfrag.study import Study
+
+
+class Budget:
+    """A file for each set of members that was ready to leave: the terms, and a hash of each image behind it."""
+
+    def __init__(self, folder: Path, study: Study) -> None:
+        self._folder, self._allowed = folder, study.trainings or 1
+        self.is_limited = bool(study.epsilon)
+        self._terms = np.array([study.epsilon or np.inf, study.delta or 1, self._allowed])
+
+    def check(self, images: Images) -> None:
+        """Refuse to train once more on an image that has no budget left."""
+        if not self.is_limited:
+            return
+        digests = np.unique(images.digests())
+        times = np.zeros(len(digests), int)
+        for path in self._folder.glob("*.npz"):
+            with np.load(path) as earlier:
+                is_alike = np.array_equal(earlier["terms"], self._terms)
+                times += np.isin(digests, earlier["digests"]) * (1 if is_alike else self._allowed)
+        if spent := int((times >= self._allowed).sum()):
+            raise FedfragError(
+                f"{spent:,} of these images have spent their privacy budget, in members that were trained earlier (the "
+                f"study allows trainings = {self._allowed}, all at one epsilon and delta). Join with new images alone, "
+                "or without --dataset to keep the earlier members."
+            )
+
+    def spend(self, reply: bytes, digests: np.ndarray) -> None:
+        """Members without privacy are recorded too: a later study could promise nothing of their images."""
+        if not (path := self._folder / f"{hashlib.sha256(reply).hexdigest()[:16]}.npz").exists():
+            np.savez(file := io.BytesIO(), terms=self._terms, digests=np.unique(digests))
+            write_private(path, file.getvalue())

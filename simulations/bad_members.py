@@ -1,0 +1,113 @@
+"""Four of 20 sites are broken or dishonest. What does the default vote lose, and whom does `prune` name?
+
+    python simulations/bad_members.py [--dataset NAME|PATH] [--seeds N] [--keep FOLDER]
+
+The four are drawn by the seed. All 20 sites take part in the evaluation, and those with flipped labels score by them.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import fedfrag
+from fedfrag.data.images import Images
+from fedfrag.data.splits import held_out
+from fedfrag.federation.site import Site
+from fedfrag.files import write_json, write_text
+from fedfrag.member import Member
+from fedfrag.pool import scores
+from fedfrag.pool.counts import FEWEST_A_ROW, Counts, scored_part
+from fedfrag.pool.store import STUDY_FILE, Cost, Snapshot, Store
+from fedfrag.pool.vote import Vote
+from fedfrag.simulation.scenario import Scenario
+
+KINDS = "flipped labels", "random weights", "always confident", "inflated counts"
+INFLATION = 100
+
+
+def spoiled(kind: str, file: bytes, site: Site, scenario: Scenario, folder: Path) -> tuple[bytes, Images]:
+    """The site's member, and the images that it scores the pool on."""
+    member, rng = Member.from_bytes(file), np.random.default_rng(site.number)
+    arrays, manifest, held = dict(member.arrays), member.manifest, site.held_out
+    if kind == "flipped labels":
+        training, held = (replace(own, labels=9 - own.labels) for own in (site.training, held))
+        if not (kept := folder / f"flipped-{site.number}").exists():
+            kept.write_bytes(replace(site, training=training).train_members(scenario.study)[0])
+        return kept.read_bytes(), held
+    if kind == "random weights":
+        for name, own in arrays.items():
+            if own.dtype == np.float32 and own.ndim > 1:
+                arrays[name] = rng.normal(0, own.std(), own.shape).astype(np.float32)
+    elif kind == "always confident":  # of its commonest class
+        if "offset" in arrays:
+            commonest = np.take(manifest.class_counts, arrays["classes"]).argmax()
+            arrays["offset"] = arrays["offset"] + np.float32(50) * (np.arange(len(arrays["offset"])) == commonest)
+    else:
+        manifest = manifest.model_copy(update={"class_counts": tuple(INFLATION * n for n in manifest.class_counts)})
+    return Member(manifest, arrays).to_bytes(0), held
+
+
+def accuracy(pool: Snapshot, scenario: Scenario) -> float:
+    vote = Vote(pool, scenario.study)
+    [found] = vote(scenario.test.pixels, vote.chosen(None)).probabilities.values()
+    return float(np.mean(found.argmax(axis=1) == scenario.test.labels))
+
+
+def trials(dataset: str, split: str, seed: int, folder: Path) -> Iterator[dict[str, object]]:
+    honest = fedfrag.simulate(dataset, split=split, seed=seed, out=folder / "honest")
+    scenario, files = (
+        Scenario.read(dataset, 20, split, None, None, seed=seed),
+        Store(folder / "honest").snapshot().files,
+    )
+    study, sites = scenario.study, []
+    for number, rows in enumerate(scenario.fragments):
+        images = scenario.dataset.images[rows]
+        marked = held_out(images, study.held_out, study.seed)
+        sites.append(Site(number, images[~marked], images[marked], "cpu"))
+    bad = np.random.default_rng([seed, 7]).choice(20, 4, replace=False).tolist()
+    good = {name: file for site, (name, file) in enumerate(files.items()) if site not in bad}
+    good_alone = accuracy(Snapshot(0, good), scenario)
+    named = [own.member.site for own in fedfrag.prune(honest.study).dropped]
+    yield {"kind": "none", "bad": [], "named": named}
+
+    for kinds in [*([kind] * 4 for kind in KINDS), KINDS]:
+        sent = [(file, site.held_out) for file, site in zip(files.values(), sites, strict=True)]
+        for number, kind in zip(bad, kinds, strict=True):
+            sent[number] = spoiled(kind, sent[number][0], sites[number], scenario, folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            write_text(Path(scratch, STUDY_FILE), study.to_toml())
+            store = Store(Path(scratch), create=True)
+            for number, (file, _) in enumerate(sent):
+                store.admit(number, [file], Cost())
+            vote, unscored = Vote(store.snapshot(), study), accuracy(store.snapshot(), scenario)
+            for number, (_, held) in enumerate(sent):
+                counts = Counts.of(vote, scored_part(held, 10), range(20), FEWEST_A_ROW)
+                scores.admit_counts(store, store.version(), "pairwise", 20, number, counts.to_bytes(), Cost())
+            yield {
+                "kind": kinds[0] if len(set(kinds)) == 1 else "one of each",
+                "bad": sorted(bad),
+                "named": sorted(own.member.site for own in fedfrag.prune(scratch).dropped),
+                "good_alone": good_alone,
+                "without_evaluation": unscored,
+                "with_evaluation": accuracy(store.snapshot(), scenario),
+            }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dataset", default="fashion-mnist")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a folder for the members, to use them again")
+    given, results = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for split in ("iid", "dirichlet:0.1"):
+            for seed in range(given.seeds):
+                folder = (given.keep or Path(scratch)) / f"{split.replace(':', '-')}-{seed}"
+                for found in trials(given.dataset, split, seed, folder):
+                    results.append({"split": split, "seed": seed} | found)
+                    print(results[-1], flush=True)
+    write_json(Path(__file__).parent / "results" / "bad-members.json", results)
