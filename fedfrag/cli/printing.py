@@ -81,7 +81,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 def simulation(result: Simulation) -> None:
     _setup(result.setup, result.notes)
     clients, spent = result.setup.clients, result.evaluation_bytes.up + result.evaluation_bytes.down
-    cost = f"; the sites' evaluation took {size(spent)} more, and changes no label" * bool(spent)
+    cost = f"; the sites' evaluation took {size(spent)} more" * bool(spent)
     table(
         [
             (

@@ -38,7 +38,7 @@ def _read(file: BinaryIO, take: Any) -> Any:
 
 
 def _shown(found: Any, most: int) -> tuple[NDArray[Any], bool]:
-    from pydicom import pixels as processing
+    from pydicom.pixels import processing
 
     if int(found.get("NumberOfFrames") or 1) > 1:
         raise ValueError("it has several frames")

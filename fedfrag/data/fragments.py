@@ -40,18 +40,15 @@ def packed(folder: Path, site: int | None) -> Arrays:
 
 def read_fragment(folder: Path, site: int) -> tuple[Images, Images]:
     """The images that a site trains on, and those that it holds out."""
-    own = slice(*_mapped(folder, "starts")[site : site + 2])
-    rows, held = _mapped(folder, "rows")[own], _mapped(folder, "held")[own]
-    return _images(folder, rows[~held]), _images(folder, rows[held])
+    pixels, labels, rows, held, starts = (_mapped(folder, name) for name in _NAMES)
+    own, images = slice(*starts[site : site + 2]), Images(pixels, labels)
+    return images[rows[own][~held[own]]], images[rows[own][held[own]]]
 
 
 def read_all(folder: Path, held: bool) -> Images:
     """What all sites together hold out, or train on, each image once."""
-    return _images(folder, np.unique(_mapped(folder, "rows")[_mapped(folder, "held") == held]))
-
-
-def _images(folder: Path, rows: Indexes) -> Images:
-    return Images(_mapped(folder, "pixels"), _mapped(folder, "labels"))[rows]
+    pixels, labels, rows, marked, _ = (_mapped(folder, name) for name in _NAMES)
+    return Images(pixels, labels)[np.unique(rows[marked == held])]
 
 
 def _mapped(folder: Path, name: str) -> np.ndarray:

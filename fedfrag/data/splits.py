@@ -106,6 +106,8 @@ def held_out(images: Images, share: float, seed: int) -> NDArray[np.bool_]:
     The choice follows from an image's own pixels, or its group, so it stays as other images come and go,
     and copies fall on one side. No class loses all its images to it.
     """
+    if not share:
+        return np.zeros(len(images), bool)
     keys = images.digests() if images.groups is None else images.groups
     salt = seed.to_bytes(8, "little")
     draws = b"".join(hashlib.sha256(salt + key.tobytes()).digest()[:4] for key in keys.astype("<u8"))

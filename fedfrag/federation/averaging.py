@@ -1,6 +1,7 @@
 """The sites' side of FedAvg and its kin: the members' learner and trainer, on whole images."""
 
 import io
+from functools import lru_cache
 from tokenize import TokenError
 
 import numpy as np
@@ -102,12 +103,30 @@ def checked_state(content: RecordDict, study: Study) -> Arrays:
 
 
 def to_record(state: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in state.items()})
+    return ArrayRecord(
+        {
+            name: Array("float32", own.shape, "numpy.ndarray", _header(own.shape) + own.astype("<f4").tobytes())
+            for name, own in state.items()
+        }
+    )
 
 
 def from_record(record: ArrayRecord) -> Arrays:
     # In order of name, since a message's own order is not kept; as float32, since some strategies widen.
-    return {name: record[name].numpy().astype(np.float32) for name in sorted(record)}
+    return {name: _values(record[name]).astype(np.float32) for name in sorted(record)}
+
+
+def _values(array: Array) -> np.ndarray:
+    """Parsing each array's header would take a small client a tenth of its round."""
+    if array.data.startswith(header := _header(shape := tuple(array.shape))):
+        return np.frombuffer(array.data, "<f4", offset=len(header)).reshape(shape)
+    return array.numpy()
+
+
+@lru_cache(maxsize=1024)
+def _header(shape: tuple[int, ...]) -> bytes:
+    npy.write_array_header_1_0(file := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return file.getvalue()
 
 
 def _whole(study: Study) -> Window:

@@ -33,7 +33,7 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
     """The feeds that steps take in turn, for the batches `rows`. No pixel outside the window reaches them."""
     device, (steps, size) = rows.device, rows.shape
     cut = job.window.crop(job.images.pixels).transpose(0, 2, 3, 1)
-    np.copyto(room := allocate(cut.shape), cut)
+    np.copyto(room := allocate((*cut.shape[:-1], cut.shape[-1] * cut.itemsize)).view(cut.dtype), cut)
     crops = torch.from_numpy(room).to(device)
     count, height, width, _ = crops.shape
     shift, flip, jitter = job.study.shift, job.study.flip, job.study.jitter

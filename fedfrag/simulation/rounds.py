@@ -1,6 +1,6 @@
 """Running FedAvg and its kin over the sites, and scoring the model after each round."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import FedAvg, FedProx, Strategy
 from pydantic import Field
 
-from fedfrag.data.images import Images
+from fedfrag.data.images import Images, Indexes
 from fedfrag.errors import FedfragError
 from fedfrag.federation import averaging, server
 from fedfrag.federation.compression import CompressedFedAvg
@@ -58,27 +58,25 @@ def run_rounds(sites: Sites, strategy: Strategy, recipe: Baselines, rounds: int,
         wanted = max(strategy.min_available_nodes, strategy.min_train_nodes)
         if wanted > clients:  # Flower would wait for ever
             raise FedfragError(f"{type(strategy).__name__} needs {wanted} clients, and has {clients}. Raise --clients.")
-    network, state, curve = sites.connect(), averaging.initial_state(study), []
+    network, state, spent = sites.connect(), averaging.initial_state(study), list[int]()
     shares = np.array_split(scored.pixels, min(len(scored), sites.machine.workers))
+    scorings: list[list[Future[Indexes]]] = []
 
     def after_round(number: int, arrays: ArrayRecord) -> None:
+        """The model is scored beside the next round, in whatever time that leaves the cores."""
         if number:
             state.update(averaging.from_record(arrays))
-            with ThreadPoolExecutor(len(shares)) as threads:
-                answers = np.concatenate(list(threads.map(lambda part: averaging.answers(state, study, part), shares)))
-            cost = network.cost()
-            curve.append((cost.up + cost.down, float(np.mean(answers == scored.labels))))
+            wait(scorings[-1] if scorings else ())
+            scorings.append([threads.submit(averaging.answers, dict(state), study, part) for part in shares])
+            spent.append(network.grid.up.total() + network.grid.down.total())
         sites.machine.progress(label, number, rounds)
 
     config = ConfigRecord(recipe.model_dump(include=set(averaging.LocalRecipe.model_fields)) | {"rounds": rounds})
     arrays = averaging.to_record(state)
-    server.run(
-        strategy,
-        network.grid,
-        arrays=arrays,
-        rounds=rounds,
-        config=config,
-        after_round=after_round,
-        seed=study.seed,
-    )
-    return Rounds(state, curve, network.cost(), network.grid.exchanges)
+    with ThreadPoolExecutor(len(shares)) as threads:
+        server.run(
+            strategy, network.grid, arrays=arrays, rounds=rounds, config=config, after_round=after_round,
+            seed=study.seed,
+        )  # fmt: skip
+    accuracies = [float(np.mean(np.concatenate([part.result() for part in own]) == scored.labels)) for own in scorings]
+    return Rounds(state, list(zip(spent, accuracies, strict=True)), network.cost(), network.grid.exchanges)

@@ -35,7 +35,7 @@ class Simulation:
     best_member: float
     worst_member: float
     bytes: Bytes  # of all that `accuracy` rests on
-    evaluation_bytes: Bytes  # of the sites' evaluation, which changes no label
+    evaluation_bytes: Bytes  # of the sites' evaluation
     calibrated: bool
     report: str  # the page
     seconds: float
@@ -112,7 +112,8 @@ def simulate(
         name: float(np.mean(found.argmax(axis=1) == test.labels)) for name, found in tally.probabilities.items()
     }
     members = (tally.members == test.labels).mean(axis=1)
-    cost, evaluation = store.total_cost("member", *["sums"] * stack), store.total_cost("counts")
+    relied_on = "member", *["sums"] * stack, *["counts"] * bool(pool.benched)
+    cost, evaluation = store.total_cost(*relied_on), store.total_cost("counts")
     notes = scenario.notes() + vote.notes
     if store.log_has("remove", "prune", "withdraw", "rollback", "add"):
         notes += ("`fedfrag pool` has changed this pool, and these figures are of its latest version.",)

@@ -60,7 +60,7 @@ class Network:
         return Cost(self.grid.up[node], self.grid.down[node], self._nodes.cpu_seconds[node])
 
     def cost(self) -> Cost:
-        return Cost.total(map(self.cost_of, self.grid.get_node_ids()))
+        return Cost(self.grid.up.total(), self.grid.down.total(), sum(self._nodes.cpu_seconds.values()))
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ def test_sites_score_the_pool_on_what_they_held_out(federation, train, test, sam
             "gained",
             "duties",
             "growth",
+            "trials",
         }
         assert not is_calibrated()
         for site in federation.sites[1:]:

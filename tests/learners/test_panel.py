@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import fedfrag
 from fedfrag.learners.panel import Opinions, Panel
+from fedfrag.learners.voter import Voter
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +42,13 @@ def test_a_forked_process_can_predict(simulated):
         "sys.exit(os.wait()[1] != 0)\n"
     )
     assert subprocess.run([sys.executable, "forks.py", simulated.study], timeout=120).returncode == 0
+
+
+def test_a_pool_too_large_to_keep_its_graphs_gives_the_same_opinions(ready, study, test, monkeypatch):
+    monkeypatch.setattr("fedfrag.learners.panel._MEMBERS_A_BLOCK", 2)
+    monkeypatch.setattr("fedfrag.learners.panel._IMAGES_A_BATCH", 7)
+    voters = [Voter(member, study) for member in ready]
+    kept = Panel(voters, 2)(test.pixels[:130])
+    monkeypatch.setattr("fedfrag.learners.panel._KEPT_BLOCKS", 1)
+    for found, expected in zip(Panel(voters, 2)(test.pixels[:130]), kept, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
