@@ -33,16 +33,16 @@ RUNS = {
     "mnist-20": cut("mnist-20", ["mlp", "lenet", "cnn"], epochs=5),
     "mnist-20-resnet": cut("mnist-20", "resnet", epochs=3, width=0.5),
     "mnist-30": cut("mnist-30", ["mlp", "lenet", "cnn"], epochs=5, full_model=False),
-    "mnist-30-resnet": cut("mnist-30", "resnet", epochs=3, width=0.5, full_model=False),
+    "mnist-30-resnet": cut("mnist-30", "resnet", epochs=1, width=0.5, full_model=False),
     "mnist-mixed": cut("mnist-mixed", epochs=5),
     "mnist-no-resnet": cut("mnist-no-resnet", epochs=5),
     "mnist-singly": cut("mnist-singly", epochs=5),
     "mnist-sizes": cut("mnist-sizes", epochs=2, repeats=2),
-    "ensnet-mnist": cut("ensnet-mnist", epochs=1),
-    "ensnet-fashion-mnist": cut("ensnet-fashion-mnist", epochs=1),
-    "ensnet-cifar10": cut("ensnet-cifar10", epochs=1),
+    "ensnet-mnist": cut("ensnet-mnist", epochs=1, width=0.5),
+    "ensnet-fashion-mnist": cut("ensnet-fashion-mnist", epochs=1, width=0.5),
+    "ensnet-cifar10": cut("ensnet-cifar10", epochs=1, width=0.5),
     "fundus": cut("fundus"),
-    "fundus-bagged": cut("fundus-bagged", grid={"sample_size": 1000, "members": 3}, epochs=20, image_size=75),
+    "fundus-bagged": cut("fundus-bagged", grid={"sample_size": 700, "members": 3}, epochs=20, image_size=75),
 }
 
 if __name__ == "__main__":
