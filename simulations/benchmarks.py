@@ -22,6 +22,7 @@ from processes import Measured, measure
 import fedfrag
 from fedfrag.data.reading import read_dataset
 from fedfrag.data.windows import window_of
+from fedfrag.federation import averaging
 from fedfrag.files import read_json, write_json
 from fedfrag.learners import stem
 from fedfrag.learners.cnn_layout import layout_of
@@ -30,7 +31,7 @@ from fedfrag.simulation.scenario import Scenario
 
 HERE = Path(__file__).absolute().parent
 FEDFRAG = sys.executable, "-m", "fedfrag"
-TOLERANCE = 0.025  # between accuracies. The peers' members use AdamW, whose step is cheaper than ours and gains less
+TOLERANCE = 0.025  # between accuracies. The peers' members use AdamW, whose step is cheaper than ours
 LEARNING_RATE = 0.03
 
 
@@ -72,6 +73,7 @@ def prepare(name: str, job: Job, shrink: int, folder: Path) -> Scenario:
         "rows": np.concatenate(fragments), "starts": np.cumsum([0, *map(len, fragments)]),
         "filters": 255 * filters, "biases": biases,
     }  # fmt: skip
+    np.savez(folder / "initial.npz", **averaging.initial_state(scenario.study))
     for key, array in arrays.items():
         np.save(folder / f"{key}.npy", array)
     windows = [window_of(scenario.study, site, 0) for site in range(job.clients)]

@@ -47,6 +47,16 @@ class Net(nn.Module):
         if IN_MEMORY:
             self.to(memory_format=torch.channels_last)
 
+    @torch.no_grad()
+    def as_fedfrag_starts(self) -> "Net":
+        """Early rounds of FedAvg depend much on the first weights."""
+        initial = {name: torch.tensor(own) for name, own in np.load(FOLDER / "initial.npz").items()}
+        for number, place in enumerate((0, 3, 7)):
+            self.blocks[place].weight.copy_(initial[f"conv{number}"])
+        self.head.weight.copy_(initial["head"].view(10, -1, 32).transpose(1, 2).flatten(1))
+        self.head.bias.zero_()
+        return self
+
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = functional.pad(pixels, (0, self.padding, 0, self.padding)) if self.padding else pixels
         responses = functional.conv2d(pixels, self.filters, self.biases, padding=1).relu_()

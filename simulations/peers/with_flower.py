@@ -65,7 +65,7 @@ def main(grid: Grid, context: Context) -> None:
         return MetricRecord({"accuracy": accuracy([(arrays, [0, 0, 28, 28])], test)}) if number else None
 
     strategy = FedAvg(fraction_train=JOB["a_round"] / JOB["clients"], fraction_evaluate=0)
-    result = strategy.start(grid, ArrayRecord(Net().state_dict()), JOB["rounds"], evaluate_fn=score)
+    result = strategy.start(grid, ArrayRecord(Net().as_fedfrag_starts().state_dict()), JOB["rounds"], evaluate_fn=score)
     report(result.evaluate_metrics_serverapp[JOB["rounds"]]["accuracy"])
 
 

@@ -47,7 +47,8 @@ class LastScore(CentralEvaluationCallback):
 
 torch.manual_seed(0)
 np.random.seed(0)
-net, sites = Scored(), FederatedDataset(data_of, get_user_sampler("minimize_reuse", list(range(JOB["clients"]))))
+net = Scored().as_fedfrag_starts()
+sites = FederatedDataset(data_of, get_user_sampler("minimize_reuse", list(range(JOB["clients"]))))
 scoring = NNEvalHyperParams(local_batch_size=BATCH)
 FederatedAveraging().run(
     algorithm_params=NNAlgorithmParams(
