@@ -150,7 +150,7 @@ def _disclosure(leaving: Disclosure) -> None:
         print()
         table([("Class", "Images"), *leaving.class_counts.items()])
     if missing := [name for name, count in leaving.class_counts.items() if not count]:
-        print(f"\nThis site has no images of: {listing(missing)}.")
+        print(f"\nIt counts no images of: {listing(missing)}.")
     besides = f"Besides these: {leaving.besides}. " * bool(leaving.besides)
     print(f"\n{besides}No image or file name is in it.", *leaving.warnings, sep="\n", flush=True)
 

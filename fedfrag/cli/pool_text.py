@@ -55,7 +55,7 @@ def members(found: Sequence[MemberInfo]) -> None:
 def member(m: Shown) -> None:
     curve = m.curve or ()
     epochs = sorted({*range(0, len(curve), -(-len(curve) // _SHOWN_EPOCHS) or 1), *range(len(curve))[-1:]})
-    worth = "unknown: too few held-out images have scored this version"
+    worth = "unknown: too few held-out or validation images have scored this version"
     if m.worth is not None:
         worth = f"{points(m.worth)} points, which the pairwise vote loses without it"
     rows = [

@@ -34,7 +34,10 @@ def _read(file: BinaryIO, take: Any) -> Any:
                 raise ValueError("it is DICOM without pixels: a report, or cut short")
             return take(found)
     except Exception as error:  # pydicom raises many kinds
-        raise ValueError(" ".join(str(error).split())) from error
+        cause = " ".join(str(error).split())
+        if "plugins" in cause:
+            cause = "its compression needs a plugin: pip install pylibjpeg[all]"
+        raise ValueError(cause if cause.startswith("it") else f"it is damaged or unusual DICOM: {cause}") from error
 
 
 def _shown(found: Any, most: int) -> tuple[NDArray[Any], bool]:

@@ -78,4 +78,7 @@ def read_folders(root: Path, files: Sequence[Path]) -> Listing:
     ]
     paths, labels, parts, names = zip(*found, strict=True)
     notes = (f"Left out, as not images in a class folder: {listing(skipped, 3)}.",) * bool(skipped)
+    held = {steps.split("/")[0] for steps in (*names, *skipped)}
+    if empty := [top.name for top in visible(root) if top.is_dir() and top.name not in held]:
+        notes += (f"These folders are empty: {listing(empty, 10)}.",)
     return Listing(paths, np.array(labels), np.array(parts), names, notes=notes, problems=tuple(problems))

@@ -21,6 +21,6 @@ def rows_by_site(dataset: Dataset, given: str, rows: Indexes) -> dict[str, Index
         )
     cells = np.array(dataset.columns[column])[rows]
     if empty := int((np.char.strip(cells) == "").sum()):
-        raise FedfragError(f'In {dataset.name}, "{column}" is empty for {empty:,} training images. Fill it in.')
+        raise FedfragError(f'In {dataset.name}, "{column}" is empty or NA for {empty:,} training images. Fill it in.')
     names, places = number_classes(cells)
     return {name: rows[places == place] for place, name in enumerate(names)}

@@ -61,10 +61,14 @@ def _least(spent: Callable[[float], float], budget: float) -> float:
     return high
 
 
+def fewest_shown(study: Study) -> float:
+    return max(_SURE * noise_for(study).counts, FEWEST_IMAGES)
+
+
 def released(images: Images, study: Study) -> tuple[Images, Indexes]:
     """Noisy counts, and the images of the classes that these show. Copies count once, or they would add up."""
     pairs = np.column_stack([images.digests(), images.labels.astype(np.uint64)])
     distinct, spread = images[np.unique(pairs, axis=0, return_index=True)[1]], noise_for(study).counts
     noisy = np.random.default_rng().normal(np.bincount(distinct.labels, minlength=len(study.classes)), spread)
-    is_shown = (noisy >= max(_SURE * spread, FEWEST_IMAGES)) | (noisy == noisy.max())
+    is_shown = (noisy >= fewest_shown(study)) | (noisy == noisy.max())
     return distinct[is_shown[distinct.labels]], np.where(is_shown, np.rint(noisy).clip(1), 0).astype(np.intp)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedfrag.data.images import Dataset, Indexes
 from fedfrag.data.reading import Inspection, inspect
+from fedfrag.data.real_sites import site_column
 from fedfrag.deployment.kit import Kit
 from fedfrag.errors import FedfragError, Problems, listing
 from fedfrag.pool.store import STUDY_FILE
@@ -110,10 +111,14 @@ def _described(found: Inspection, row: int) -> str:
 def _remarks(found: Inspection, rows: Indexes, training: Indexes, copies: int) -> tuple[str, ...]:
     classes, pixels = found.dataset.classes, found.dataset.images.pixels
     blank = [_described(found, row) for row in rows if (pixels[row] == pixels[row, :, :1, :1]).all()]
+    column = site_column(found.dataset)
     named = {
         "No training images, which is fine at a site": np.compress(training == 0, classes).tolist(),
         f"Under {FEWEST_IMAGES} training images": np.compress((training > 0) & (training < FEWEST_IMAGES), classes),
         "All of one colour": blank,
+        "Without a site, which --split site needs": [
+            _described(found, row) for row in rows if column and not found.dataset.columns[column][row].strip()
+        ],
     }
     remarks = tuple(f"{title}: {listing(names, 10)}." for title, names in named.items() if len(names))
     return remarks + (f"{copies:,} images are copies of another in their class.",) * bool(copies)

@@ -77,6 +77,8 @@ class Store(Database):
     @property
     def way_to_score(self) -> str:
         """For messages."""
+        if self.study.epsilon:
+            return "run `fedfrag calibrate STUDY --dataset PATH`"
         by_sites = "`fedfrag request STUDY evaluate`" if self.is_deployment else "the same `simulate` with --evaluate"
         return f"run {by_sites}, or `fedfrag calibrate STUDY --dataset PATH`"
 

@@ -90,6 +90,9 @@ def test_a_site_spends_each_images_budget_once_and_the_server_takes_no_other_mem
         fedfrag.join(kit, federation.images(rows), device="cpu")
     with pytest.raises(FedfragError, match="100 of these images have spent"):
         fedfrag.join(kit, federation.images(range(130)))
+    declined = fedfrag.join(kit, federation.images(range(100, 150)), device="cpu", confirm=lambda leaving: False)
+    assert "replace this site's earlier members" in declined.upload.warnings[-1]
+    assert fedfrag.join(kit).outcome == "held already"
     assert fedfrag.join(kit, federation.images(range(100, 200)), device="cpu").outcome == "sent"
     with pytest.raises(FedfragError, match="requires differential privacy"):
         federation.link(kit).upload(federation.members(0))

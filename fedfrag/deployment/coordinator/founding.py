@@ -65,6 +65,8 @@ def init(
             "A study needs --like with example images, or all of --classes, --image-size and --channels."
         )
     families.check_fit(completed)
+    if completed.epsilon:
+        notes += (f"Differential privacy is required: epsilon = {completed.epsilon:g}, delta = {completed.delta:g}.",)
     Deployment.create(path, completed)
     return Founded(str(path), completed.model_dump(mode="json"), notes)
 

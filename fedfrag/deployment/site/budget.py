@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedfrag.data.images import Images
-from fedfrag.errors import FedfragError
+from fedfrag.errors import FedfragError, listing
 from fedfrag.files import write_private
+from fedfrag.learners import families, privacy
 from fedfrag.study import Study
 
 
@@ -16,7 +17,7 @@ class Budget:
     """A file for each set of members that was ready to leave: the terms, and a hash of each image behind it."""
 
     def __init__(self, folder: Path, study: Study) -> None:
-        self._folder, self._allowed = folder, study.trainings or 1
+        self._folder, self._study, self._allowed = folder, study, study.trainings or 1
         self.is_limited = bool(study.epsilon)
         self._terms = np.array([study.epsilon or np.inf, study.delta or 1, self._allowed])
 
@@ -24,6 +25,7 @@ class Budget:
         """Refuse to train once more on an image that has no budget left."""
         if not self.is_limited:
             return
+        families.need_libraries(self._study, ())
         digests = np.unique(images.digests())
         times = np.zeros(len(digests), int)
         for path in self._folder.glob("*.npz"):
@@ -33,9 +35,21 @@ class Budget:
         if spent := int((times >= self._allowed).sum()):
             raise FedfragError(
                 f"{spent:,} of these images have spent their privacy budget, in members that were trained earlier (the "
-                f"study allows trainings = {self._allowed}, all at one epsilon and delta). Join with new images alone, "
-                "or without --dataset to keep the earlier members."
+                f"study allows trainings = {self._allowed}, all at one epsilon and delta). Join without --dataset to keep "
+                "those members. New images alone can be trained on, but their members replace the earlier ones."
             )
+
+    def warnings(self, images: Images, replaces: bool) -> tuple[str, ...]:
+        """For the operator, before new private members go."""
+        counts, fewest = images.distinct_counts(len(self._study.classes)), privacy.fewest_shown(self._study)
+        found = [f"Sending spends the privacy budget of {len(images):,} images, for one of {self._allowed} trainings."]
+        if thin := np.compress((counts > 0) & (counts < fewest), self._study.classes).tolist():
+            found.append(f"Noise usually hides a class of under {fewest:.0f} images, such as: {listing(thin)}.")
+        if (counts >= fewest).sum() < 2:
+            found.append("A member needs two classes that pass the noise, or it has no net. Better add images first.")
+        if replaces:
+            found.append("They replace this site's earlier members, which can't be trained again.")
+        return tuple(found)
 
     def spend(self, reply: bytes, digests: np.ndarray) -> None:
         """Members without privacy are recorded too: a later study could promise nothing of their images."""

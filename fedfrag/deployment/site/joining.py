@@ -85,16 +85,25 @@ def join(
             link = cleanup.enter_context(closing(Link(held, memory, math.inf if wait else patience, report)))
             _look_ahead(link, report)
         node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
-        reply, trained = _members(node, memory, Budget(memory.budget, held.study), dry_run, report)
+        budget, earlier = Budget(memory.budget, held.study), memory.members()
+        # Private members can't be trained again, so they take the place of the earlier ones only once they may leave.
+        reply, trained = _members(node, memory, budget, dry_run or budget.is_limited, report)
+        is_pending = budget.is_limited and not (earlier and earlier.reply == reply)
         ids = sorted(map(member_id, files_in(wire.decode(reply))))
         result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
 
         def agrees(leaving: Disclosure) -> bool:
-            return confirm(leaving) and not dry_run
+            is_agreed = confirm(leaving) and not dry_run
+            if is_agreed and is_pending and node:
+                budget.spend(reply, node.images.digests())
+                memory.keep_members(Saved(node.origin, reply))
+            return is_agreed
 
         answerer = Answerer(node, held.study, site, memory.answers, agrees) if node else None
         if answerer:
             result.upload = replace(result.upload, warnings=answerer.warnings())
+        if is_pending and node:
+            result.upload = replace(result.upload, warnings=budget.warnings(node.images, replaces=bool(earlier)))
         if link:
             _send(link, reply, result, agrees, report)
             if result.outcome != "not sent":
@@ -129,7 +138,7 @@ def _look_ahead(link: Link, report: Report) -> None:
     link.close()  # it would not outlast a long training
 
 
-def _members(node: Node | None, memory: Memory, budget: Budget, dry_run: bool, report: Report) -> tuple[bytes, bool]:
+def _members(node: Node | None, memory: Memory, budget: Budget, on_trial: bool, report: Report) -> tuple[bytes, bool]:
     """The reply that holds the site's members, and whether they were trained just now."""
     for note in node.notes if node else ():
         report(note)
@@ -140,7 +149,9 @@ def _members(node: Node | None, memory: Memory, budget: Budget, dry_run: bool, r
             raise FedfragError(f"A member from under {FEWEST_IMAGES} different images would describe them. Add images.")
         budget.check(node.images)
     elif saved is trial and trial and budget.is_limited:
-        raise FedfragError("These members are from a dry run. Give --dataset, so that the privacy budget can be kept.")
+        raise FedfragError(
+            "These members have not been agreed to yet. Give --dataset, so that the privacy budget can be kept."
+        )
     if saved:
         report("Using the members that were trained and saved earlier.")
     elif node:
@@ -149,9 +160,9 @@ def _members(node: Node | None, memory: Memory, budget: Budget, dry_run: bool, r
     else:
         raise FedfragError("This site has no saved members yet. Give --dataset with its images.")
     if saved is not real:
-        if node and not dry_run:  # from here on they can be sent, also without the images
+        if node and not on_trial:  # from here on they can be sent, also without the images
             budget.spend(saved.reply, node.images.digests())
-        memory.keep_members(saved, trial=dry_run)
+        memory.keep_members(saved, trial=on_trial)
     return saved.reply, saved is not real and saved is not trial
 
 
