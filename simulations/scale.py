@@ -52,10 +52,9 @@ def clients(folder: Path) -> Rows:
 
 
 def crowd(folder: Path) -> Rows:
-    yield (
-        "10000 clients, 500 test images",
-        timed(folder, f"simulate --dataset {with_fewer_tests(folder)} --clients 10000"),
-    )
+    """For the memory. With the usual epochs and all test images it would take two cores most of an hour."""
+    command = f"simulate --dataset {with_fewer_tests(folder)} --clients 10000 --epochs 2"
+    yield "10000 clients, 2 epochs, 500 test images", timed(folder, command)
 
 
 def commands(folder: Path) -> Rows:

@@ -15,7 +15,7 @@ from fedfrag.data.images import Images, Indexes
 from fedfrag.errors import FedfragError
 from fedfrag.study import FEWEST_IMAGES, Study
 
-STEPS_AN_EPOCH = 6  # each image joins each step by chance, so nothing goes by the site's size
+STEPS_AN_EPOCH = 12  # each image joins each step by chance, so nothing goes by the site's size
 _COUNTS_SHARE = 0.04
 _SURE = 3  # standard deviations, by which a noisy count must pass zero for its class to be learned
 

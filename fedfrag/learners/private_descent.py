@@ -15,6 +15,7 @@ from fedfrag.learners.net import Net
 
 _BOUND = 0.1  # on one image's gradient. It cuts nearly all of them, so that none is drowned by noise meant for larger
 _VALUES_AT_ONCE = 2**21
+_RATE = 2  # times the study's. That makes each member noisier and less biased, and the vote averages the noise away
 _ADAM = 4  # times the net's usual shares of the learning rate, as there are few steps
 
 
@@ -54,7 +55,7 @@ def descend(net: Net, job: Job, rates: np.ndarray, device: torch.device) -> None
         with torch.no_grad():
             for parameter in named.values():  # the fused update needs the parameter's own layout
                 parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)  # type: ignore[arg-type]
-            update(torch.tensor(rate, dtype=torch.float64 if device.type == "cpu" else None, device=device))
+            update(torch.tensor(_RATE * rate, dtype=torch.float64 if device.type == "cpu" else None, device=device))
         if job.after_epoch and step % privacy.STEPS_AN_EPOCH == 0:
             job.after_epoch(net.state())
 

@@ -28,6 +28,7 @@ _ENVIRONMENT = dict.fromkeys(
     # Or glibc hands each batch's buffers back to the system, and faults them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "4e9",  # by default it restarts a worker that has only loaded a library
 }
 _IDLE_SECONDS = 30
 _GPU_THREADS = 16  # each needs a stream of its own, and torch has 32

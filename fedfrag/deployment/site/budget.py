@@ -35,8 +35,8 @@ class Budget:
         if spent := int((times >= self._allowed).sum()):
             raise FedfragError(
                 f"{spent:,} of these images have spent their privacy budget, in members that were trained earlier (the "
-                f"study allows trainings = {self._allowed}, all at one epsilon and delta). Join without --dataset to keep "
-                "those members. New images alone can be trained on, but their members replace the earlier ones."
+                f"study allows trainings = {self._allowed}, all at one epsilon and delta). Join without --dataset "
+                "to keep those members. New images alone can be trained on, but their members replace the earlier ones."
             )
 
     def warnings(self, images: Images, replaces: bool) -> tuple[str, ...]:
