@@ -73,7 +73,8 @@ class Counts:
             bins[0] += calibration.binned(probabilities, own)
             for total, part in zip(totals, _by_member(vote.jury, opinions, votes, own, arrivals), strict=True):
                 total += part
-        for total in (totals[2], totals[4]):  # a member's duties or trials may be only one of these images
+        lost, gained, duties, growth, trials = totals
+        for total in (duties, trials):  # a member's may be only one of these images
             total[total[..., 0] < fewest_a_row] = 0
         if len(images) and vote.can_stop:
             early = vote.hear(images.pixels, name, rule, early=True)
@@ -82,7 +83,8 @@ class Counts:
                 bins[1:] = [calibration.binned(early.probabilities[own], labels[own]) for own in (stopped, ~stopped)]
         is_rare = images.distinct_counts(classes)[labels] < fewest_a_row * (fewest_a_row > 1)
         cells = np.where(is_rare, [np.full_like(labels, -1), np.where(answers == labels, -1, 0)], [labels, answers])
-        return cls(np.column_stack(np.unique(cells.T, axis=0, return_counts=True)), bins, *totals)
+        confusion = np.column_stack(np.unique(cells.T, axis=0, return_counts=True))
+        return cls(confusion, bins, lost, gained, duties, growth, trials)
 
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save({key: np.ascontiguousarray(own, np.int32) for key, own in vars(self).items()})

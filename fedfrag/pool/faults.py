@@ -16,7 +16,7 @@ from fedfrag.study import FEWEST_IMAGES, Study
 # Images, and those that a member gets right against one rival: any two of its classes; its commonest against another;
 # another against its commonest. Whatever ignores the image gets half of the first kind, or of the other two together.
 TRIALS = 3, 2
-_SURE = 3  # standard errors, since every member is put to the test
+SURE = 3  # standard errors, since every member is put to the test
 _USUAL_HELD_OUT, _SHORTFALL = 0.05, 4
 
 
@@ -72,7 +72,7 @@ def _guessing(sites: Array, counted: Mapping[int, tuple[int, Array]], study: Stu
     for choice, (rate, variance) in tests.items():
         if (is_tested := variance < 0.01).sum() > 2:
             usual = np.median(rate[is_tested])
-            for place in np.flatnonzero(rate + _SURE * np.sqrt(variance) < (0.5 + usual) / 2).tolist():
+            for place in np.flatnonzero(rate + SURE * np.sqrt(variance) < (0.5 + usual) / 2).tolist():
                 found.setdefault(
                     place, f"it chooses rightly {choice} for {rate[place]:.0%} of images, and most for {usual:.0%}"
                 )

@@ -7,11 +7,11 @@ import numpy as np
 
 from fedfrag.errors import listing
 from fedfrag.pool.counts import main_classes
+from fedfrag.pool.faults import SURE
 from fedfrag.pool.inventory import MemberInfo
 from fedfrag.pool.metrics import wilson
 from fedfrag.pool.scores import Scores
 
-_SURE = 3  # standard errors, since every member is put to the test
 _MOST_OUTDATED = 0.25  # of the pool at a time: the counts tell what one member's loss costs, and not that of many
 
 
@@ -46,7 +46,8 @@ def findings(
             continue
         cause = reason or f"it is {member.age_days:.1f} days old"
         if last := np.compress(seen & (voters == 1), classes).tolist():
-            spared.append(Finding(member, f"{cause}, but it is the last voter for {listing(last, 5)}"))
+            way_out = ", so only `pool remove` takes it out" * (place in faulty)
+            spared.append(Finding(member, f"{cause}, but it is the last voter for {listing(last, 5)}{way_out}"))
         elif not reason and _surely_more(lost[place], gained[place], 1):
             spared.append(Finding(member, f"{cause}, but the vote is worse without it"))
         elif not reason and room < 1:
@@ -58,11 +59,11 @@ def findings(
 
 
 def _fault(lost: float, gained: float, duties: Sequence[float], choices: int) -> str:
-    if _surely_more(gained, lost, _SURE):
+    if _surely_more(gained, lost, SURE):
         return f"without it the vote gets {gained:,.0f} more images right, and {lost:,.0f} more wrong"
     images, right, vote_right = duties
     # Nearer to guessing than to the vote, on the classes that it had most images of.
-    if images and wilson(right / images, images, _SURE)[1] < (1 / choices + vote_right / images) / 2:
+    if images and wilson(right / images, images, SURE)[1] < (1 / choices + vote_right / images) / 2:
         return f"it gets {right / images:.0%} of its main classes right, and the vote {vote_right / images:.0%}"
     return ""
 

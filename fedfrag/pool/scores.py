@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedfrag.errors import FedfragError
-from fedfrag.pool import claims, rules
+from fedfrag.pool import claims
 from fedfrag.pool.counts import Counts
 from fedfrag.pool.database import VALIDATION
 from fedfrag.pool.duels import Array
@@ -61,11 +61,9 @@ def _keep(store: Store, version: int, rule: str, site: int, needed: int, source:
 
 
 def read(store: Store, version: int) -> Scores | None:
-    """Those of the stacked vote, where both rules have some. None until enough sites have counted any image."""
+    """None until enough sites have counted any image."""
     with store.reading():
-        scored = store.scored().get(version, ())
-        rule = rules.STACKED if rules.STACKED in scored else rules.DEFAULT
-        files = store.scores(version, rule, "file") if scored else {}
+        rule, files = store.counts(version)
         shape = len(store.lineup(version)), len(store.study.classes)
     by_site = {site: Counts.from_bytes(file, *shape) for site, file in files.items()}
     images = {site: own.images for site, own in by_site.items()}

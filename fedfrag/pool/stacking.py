@@ -3,7 +3,7 @@
 It takes the same sums as a ridge regression on one-hot labels, and gives every class the same prior.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,9 +13,10 @@ import safetensors.numpy
 from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError
 from fedfrag.learners.panel import LARGEST_OUTPUT, Panel
+from fedfrag.pool import claims
 from fedfrag.pool.committee import MAX_MEMBERS, Committee, Seating
 from fedfrag.pool.duels import Array, softmax
-from fedfrag.study import FEWEST_IMAGES
+from fedfrag.study import FEWEST_IMAGES, Study
 
 _RIDGE = 0.5  # times the width over the images, on features of unit variance
 _TEMPERATURE = 6  # the columns are far from Gaussian, so the discriminant is much surer than it is right
@@ -134,6 +135,20 @@ class Stacker:
         # A mean of few images is noisy, which puts every new image further from it, by this much on average.
         noise = np.sum(precision * within) / np.maximum(counts, 1)
         return cls(weights, (noise - ((means + centre).T * weights).sum(axis=0)) / 2, counts)
+
+    @classmethod
+    def of_sites(
+        cls, files: Iterable[tuple[int, bytes]], claimed: Mapping[int, Sequence[int]], study: Study, width: int
+    ) -> Self:
+        """From the sums of those sites whose counts are in `claimed`, each weighed as far as these are believed."""
+        believed, shape = claims.believed(claimed, study.trusted_sites), (width, len(study.classes))
+        stressed = emphasis(believed)
+        sums = (
+            Sums.from_bytes(file, *shape).weighted(believed[site].sum() / sum(claimed[site]), stressed[site])
+            for site, file in files
+            if site in claimed
+        )
+        return cls.fit(sums, *shape)
 
     def __call__(self, features: Array, default: Array) -> Array:
         """Probabilities. `default` are those of the default rule, which it leans on where sums are thin.

@@ -8,9 +8,9 @@ import numpy as np
 from fedfrag.errors import FedfragError
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member
-from fedfrag.pool import claims, rules
+from fedfrag.pool import rules
 from fedfrag.pool.committee import UNUSED, Seating, choose, seating_of, width_of
-from fedfrag.pool.stacking import Stacker, Sums, emphasis
+from fedfrag.pool.stacking import Sums
 from fedfrag.pool.store import Cost, Store
 
 
@@ -63,15 +63,8 @@ def admit_sums(store: Store, version: int, site: int, file: bytes, cost: Cost) -
 
 def fit(store: Store, version: int) -> None:
     with store.writing() as db:
-        shape = width_of(_layout(store, version)[1]), len(store.study.classes)
-        claimed = store.class_counts(version)
-        believed = claims.believed(claimed, store.study.trusted_sites)
-        stressed = emphasis(believed)
-        sums = (
-            Sums.from_bytes(file, *shape).weighted(believed[site].sum() / sum(claimed[site]), stressed[site])
-            for site, file in db.execute("SELECT site, file FROM sums WHERE version = ? ORDER BY site", [version])
-        )
-        db.execute("UPDATE stacks SET stacker = ? WHERE version = ?", [Stacker.fit(sums, *shape).to_bytes(), version])
+        stacker = store.fitted_stacker(version, width_of(_layout(store, version)[1]))
+        db.execute("UPDATE stacks SET stacker = ? WHERE version = ?", [stacker.to_bytes(), version])
         _drop_scores(store, version)
         store.log("fit", f"the stacked vote, from the sums of {len(summed(store, version))} sites", version)
 

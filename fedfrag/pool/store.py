@@ -41,7 +41,7 @@ class Snapshot:
     stack: Stack | None = None
     calibrations: dict[str, Calibrations] = field(default_factory=dict)  # by rule
     notes: tuple[str, ...] = ()  # why it does not answer as one might expect
-    benched: frozenset[int] = frozenset()  # sites with a faulty member, which have no say in `pairwise`
+    benched: frozenset[int] = frozenset()  # sites with a faulty member, which have no say in `pairwise` or the stack
 
     @property
     def rule(self) -> str:
@@ -185,14 +185,17 @@ class Store(Database):
             asked = row or self.log_has("stack")
             bins = {rule: self.scores(at["version"], rule, "bins") for rule in self.scored().get(at["version"], ())}
             benched = frozenset(site for name, site in self._faulty(at["version"]).items() if name in files)
+            stacker = Stacker.from_bytes(row[2]) if row and row[2] else None
+            if stacker and benched and self.sites(at["version"]) - benched:
+                stacker = self.fitted_stacker(at["version"], len(stacker.weights), without=benched)
             is_behind = latest != at["version"] == self.pinned()
         for name, file in files.items():
             if member_id(file) != name:
                 raise FedfragError(f"Member {name} in {self.path} is damaged. Restore the file from a copy.")
         stack = None
         notes = [f"The pool is pinned to version {version}, and the latest is {latest}."] * is_behind
-        if row and row[2]:
-            stack = Stack(json.loads(row[0]), json.loads(row[1] or "null"), Stacker.from_bytes(row[2]))
+        if stacker:
+            stack = Stack(json.loads(row[0]), json.loads(row[1] or "null"), stacker)
         elif asked:
             cause = "Too few sums are in" if row else "The pool has changed since sums were asked for"
             notes.append(f"{cause}, so the pairwise rule answers in place of the stacked vote.")
@@ -201,25 +204,36 @@ class Store(Database):
             for rule, rows in bins.items()
         }
         if benched:
-            fits.pop(rules.DEFAULT, None)  # which is of the vote with them
+            fits.clear()  # they are of the votes with these sites
             named = listing(map(str, sorted(benched)))
             notes.append(
-                f"These sites have a faulty member, and no say in the pairwise vote: {named}. "
+                f"These sites have a faulty member, and no say in the pairwise or stacked vote: {named}. "
                 "`fedfrag pool prune` says why, and removes them from every rule. Then score the pool again."
             )
         calibrations = {rule: fit for rule, fit in fits.items() if fit}
         return Snapshot(at["version"], files, stack, calibrations, tuple(notes), benched)
 
+    def fitted_stacker(self, version: int, width: int, without: Collection[int] = ()) -> Stacker:
+        with self.reading() as db:
+            claimed = {site: own for site, own in self.class_counts(version).items() if site not in without}
+            files = db.execute("SELECT site, file FROM sums WHERE version = ? ORDER BY site", [version])
+            return Stacker.of_sites(files, claimed, self.study, width)
+
     def _faulty(self, version: int) -> dict[str, int]:
         """Their sites, by id. They stay so while other members come and go, until a later version is scored."""
-        scored = self.scored()
-        if not (judged := max((own for own in scored if own <= version), default=0)):
+        if not (judged := max((own for own in self.scored() if own <= version), default=0)):
             return {}
         lineup = list(self.lineup(judged).items())
-        files = self.scores(judged, rules.STACKED if rules.STACKED in scored[judged] else rules.DEFAULT, "file")
-        counted = {site: faults.counted_in(file, len(lineup)) for site, file in files.items()}
+        counted = {site: faults.counted_in(file, len(lineup)) for site, file in self.counts(judged)[1].items()}
         found = faults.faults([site for _, site in lineup], self.class_counts(judged), counted, self.study)
         return dict(lineup[place] for place in found)
+
+    def counts(self, version: int) -> tuple[str, dict[int, bytes]]:
+        """The rule that a version was scored by, `stacked` if both were, and each site's file."""
+        with self.reading():
+            scored = self.scored().get(version, ())
+            rule = rules.STACKED if rules.STACKED in scored else rules.DEFAULT
+            return rule, self.scores(version, rule, "file") if scored else {}
 
     def scored(self) -> dict[int, set[str]]:
         """By version, the rules that enough sites have scored."""

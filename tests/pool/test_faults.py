@@ -32,7 +32,7 @@ def test_once_scored_a_faulty_member_has_no_say_and_prune_names_it_alone(copied,
     spoil(copied, largest, change)
     fedfrag.calibrate(copied, validation)
     benched = fedfrag.load(copied)
-    assert f"no say in the pairwise vote: {largest}." in " ".join(benched.notes)
+    assert f"no say in the pairwise or stacked vote: {largest}." in " ".join(benched.notes)
     spoil(copied, (largest + 1) % 8, lambda arrays: {})
     assert fedfrag.load(copied).vote.snapshot.benched == {largest}  # another member's arrival does not lift it
 
@@ -40,6 +40,17 @@ def test_once_scored_a_faulty_member_has_no_say_and_prune_names_it_alone(copied,
     assert [own.member.site for own in pruned.dropped] == [largest]
     with_it, without = ([own.label for own in pool.predict(pixels)] for pool in (benched, fedfrag.load(copied)))
     assert np.mean(np.equal(with_it, without)) > 0.97
+
+
+def test_the_stacked_vote_is_fitted_without_a_faulty_sites_sums(copy_of, stacked, scored, save_npz, train, test):
+    spoil(study := copy_of(stacked), 3, lambda arrays: {"head": np.roll(arrays["head"], 1, axis=0)})
+    data = save_npz(train[np.arange(4000)], test[np.arange(500)])
+    fedfrag.simulate(data, clients=8, epochs=5, stack=True, evaluate=False, workers=2, device="cpu", out=study)
+    before = Store(study).snapshot().stack.stacker.counts.sum()
+    fedfrag.calibrate(study, Path(scored.study).parent / "more.npz")
+    pool, [faulty] = Store(study).snapshot(), fedfrag.members(study, site=3)
+    assert (pool.rule, pool.benched, pool.calibrations) == ("stacked", {3}, {})
+    assert pool.stack.stacker.counts.sum() == before - faulty.samples
 
 
 def test_inflated_counts_and_sites_with_wrong_labels(study):
