@@ -32,7 +32,9 @@ class Site:
         name = study.learners[self.number % len(study.learners)]
         learner = learner_named(name)
         need_libraries(study, [name])
-        images, counts = privacy.released(self.training, study) if study.epsilon else self._coarsened(study)
+        distinct = self.training.distinct_counts(len(study.classes))
+        images, counts = privacy.released(self.training, study) if study.epsilon else self._coarsened(distinct)
+        tells_curve = distinct.sum() >= FEWEST_IMAGES
 
         def file_of(slot: int, arrays: Arrays, curve: Sequence[float] = (), accuracy: float | None = None) -> bytes:
             manifest = Manifest(
@@ -45,7 +47,7 @@ class Site:
                 recipe=study.model_dump(include=_RECIPE, exclude_none=True),
                 class_counts=tuple(counts.tolist()),
                 accuracy=accuracy,
-                curve=tuple(round(loss, 3) for loss in curve) if counts.max() >= FEWEST_IMAGES else (),
+                curve=tuple(round(loss, 3) for loss in curve) if tells_curve else (),
                 epsilon=study.epsilon,
                 delta=study.delta,
             )
@@ -64,10 +66,9 @@ class Site:
             files.append(file_of(slot, arrays, curve, self._accuracy(file_of(slot, arrays), study)))
         return files
 
-    def _coarsened(self, study: Study) -> tuple[Images, Indexes]:
+    def _coarsened(self, distinct: Indexes) -> tuple[Images, Indexes]:
         """A count of a few images would tell of single ones, so all such are told as the same number."""
-        counts = np.bincount(self.training.labels, minlength=len(study.classes))
-        distinct = self.training.distinct_counts(len(study.classes))
+        counts = np.bincount(self.training.labels, minlength=len(distinct))
         return self.training, np.where((counts > 0) & (distinct < FEWEST_IMAGES), A_FEW, counts)
 
     def _accuracy(self, file: bytes, study: Study) -> float | None:

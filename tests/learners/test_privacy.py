@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,10 @@ from opacus.accountants import RDPAccountant
 
 import fedfrag
 from fedfrag import FedfragError, Settings
+from fedfrag.data.reading import read_dataset
+from fedfrag.deployment.kit import Kit
+from fedfrag.deployment.site.budget import Budget
+from fedfrag.deployment.site.memory import Memory
 from fedfrag.federation.site import Site
 from fedfrag.learners import optimizers, privacy, private_descent
 from fedfrag.member import Member
@@ -106,3 +112,23 @@ def test_without_it_a_count_of_few_images_is_not_told(study, train):
         return trained(images, study)[0].manifest.class_counts
 
     assert told(1) == told(9) != told(10) and told(1)[:3] == (0, 30, 3)
+
+
+def test_members_from_a_dry_run_spend_the_budget_when_they_are_sent_without_their_images(found):
+    federation = found(epochs=1)
+    federation.serve()
+    kit, images = federation.invite("north"), federation.images(range(100))
+    fedfrag.join(kit, images, dry_run=True, device="cpu")
+    held = Kit.read(Path(kit))
+    budget = Budget(
+        Memory(held, None).budget, held.study.with_options(epsilon=3, delta=1e-5, normalization="group", shift=0)
+    )
+    budget.check(own := read_dataset(images, held.study).images)
+    assert fedfrag.join(kit).outcome == "sent"
+    with pytest.raises(FedfragError, match="100 of these images have spent"):
+        budget.check(own)
+
+
+def test_a_curve_is_told_from_ten_images_of_any_classes(study, train):
+    few, enough = (trained(train[np.arange(count)], study)[0].manifest for count in (9, 10))
+    assert not few.curve and len(enough.curve) == study.epochs

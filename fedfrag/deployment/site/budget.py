@@ -51,8 +51,18 @@ class Budget:
             found.append("They replace this site's earlier members, which can't be trained again.")
         return tuple(found)
 
-    def spend(self, reply: bytes, digests: np.ndarray) -> None:
+    def reserve(self, reply: bytes, images: Images) -> None:
+        """Note what new members would spend, since they may later be sent without their images at hand."""
+        np.savez(file := io.BytesIO(), terms=self._terms, digests=np.unique(images.digests()))
+        write_private(self._reserved(reply), file.getvalue())
+
+    def spend(self, reply: bytes) -> None:
         """Members without privacy are recorded too: a later study could promise nothing of their images."""
-        if not (path := self._folder / f"{hashlib.sha256(reply).hexdigest()[:16]}.npz").exists():
-            np.savez(file := io.BytesIO(), terms=self._terms, digests=np.unique(digests))
-            write_private(path, file.getvalue())
+        for path in list(self._folder.glob("*.reserved")):
+            if path == self._reserved(reply):
+                path.replace(path.with_suffix(".npz"))
+            else:
+                path.unlink()
+
+    def _reserved(self, reply: bytes) -> Path:
+        return self._folder / f"{hashlib.sha256(reply).hexdigest()[:16]}.reserved"

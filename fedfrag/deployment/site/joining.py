@@ -86,23 +86,30 @@ def join(
             _look_ahead(link, report)
         node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
         budget, earlier = Budget(memory.budget, held.study), memory.members()
+        saved, trained = _members(node, earlier, memory, budget, report)
+        reply, is_pending = saved.reply, saved is not earlier
+
+        def adopt() -> None:
+            budget.spend(reply)
+            memory.keep_members(saved)
+
         # Private members can't be trained again, so they take the place of the earlier ones only once they may leave.
-        reply, trained = _members(node, memory, budget, dry_run or budget.is_limited, report)
-        is_pending = budget.is_limited and not (earlier and earlier.reply == reply)
+        if is_pending and not (dry_run or budget.is_limited):
+            adopt()
+            is_pending = False
         ids = sorted(map(member_id, files_in(wire.decode(reply))))
         result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
 
         def agrees(leaving: Disclosure) -> bool:
             is_agreed = confirm(leaving) and not dry_run
-            if is_agreed and is_pending and node:
-                budget.spend(reply, node.images.digests())
-                memory.keep_members(Saved(node.origin, reply))
+            if is_agreed and is_pending:
+                adopt()
             return is_agreed
 
         answerer = Answerer(node, held.study, site, memory.answers, agrees) if node else None
         if answerer:
             result.upload = replace(result.upload, warnings=answerer.warnings())
-        if is_pending and node:
+        if is_pending and node and budget.is_limited:
             result.upload = replace(result.upload, warnings=budget.warnings(node.images, replaces=bool(earlier)))
         if link:
             _send(link, reply, result, agrees, report)
@@ -138,11 +145,13 @@ def _look_ahead(link: Link, report: Report) -> None:
     link.close()  # it would not outlast a long training
 
 
-def _members(node: Node | None, memory: Memory, budget: Budget, on_trial: bool, report: Report) -> tuple[bytes, bool]:
-    """The reply that holds the site's members, and whether they were trained just now."""
+def _members(
+    node: Node | None, real: Saved | None, memory: Memory, budget: Budget, report: Report
+) -> tuple[Saved, bool]:
+    """The site's members, which are the `real` ones or a trial, and whether they were trained just now."""
     for note in node.notes if node else ():
         report(note)
-    real, trial = memory.members(), memory.members(trial=True)
+    trial = memory.members(trial=True)
     saved = next((saved for saved in (real, trial) if saved and (not node or saved.origin == node.origin)), None)
     if node and not (saved and saved is real):
         if node.images.distinct_counts(1).sum() < FEWEST_IMAGES:
@@ -157,13 +166,11 @@ def _members(node: Node | None, memory: Memory, budget: Budget, on_trial: bool, 
     elif node:
         report(f"Training on {len(node.images):,} images." + " They or the study have changed." * bool(real))
         saved = Saved(node.origin, node.train_members())
+        budget.reserve(saved.reply, node.images)
+        memory.keep_members(saved, trial=True)
     else:
         raise FedfragError("This site has no saved members yet. Give --dataset with its images.")
-    if saved is not real:
-        if node and not on_trial:  # from here on they can be sent, also without the images
-            budget.spend(saved.reply, node.images.digests())
-        memory.keep_members(saved, trial=on_trial)
-    return saved.reply, saved is not real and saved is not trial
+    return saved, saved is not real and saved is not trial
 
 
 def _send(link: Link, reply: bytes, result: Joined, agrees: Confirm, report: Report) -> None:

@@ -37,7 +37,7 @@ class Memory:
         write_private(self._own / "certificate.pem", kit.certificate.encode())
 
     def members(self, trial: bool = False) -> Saved | None:
-        """A dry run's members are a `trial`, and are kept apart so that they don't take the place of the real ones."""
+        """New members are a `trial` until they may leave, so that a dry run's don't take the place of the real ones."""
         path = self._own / _MEMBERS[trial]
         if not path.exists():
             return None
