@@ -2,22 +2,43 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedfrag.data.images import Images, Indexes
+from fedfrag.data.images import Images, Indexes, Pixels, taken
 from fedfrag.data.splits import held_out
 from fedfrag.member import Arrays
 from fedfrag.study import Study
 
-_NAMES = "pixels", "labels", "rows", "held", "starts"
+
+class _Dealt(NamedTuple):
+    """Site n has the places from `starts[n]` up to `starts[n + 1]` of the last three."""
+
+    pixels: Pixels
+    starts: Indexes
+    rows: Indexes
+    labels: Indexes
+    held: Indexes  # 1 for an image that is held out
+
+    def arrays(self) -> Arrays:
+        """Only two, since opening a file takes a small site about as long as reading its images."""
+        return {"pixels": self.pixels, "index": np.concatenate([[len(self.starts)], *self[1:]])}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        pixels, index = (np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in ("pixels", "index"))
+        return cls(pixels, index[1 : 1 + index[0]], *index[1 + index[0] :].reshape(3, -1))
+
+    def images(self, places: Indexes) -> Images:
+        return Images(taken(self.pixels, self.rows[places]), self.labels[places])
 
 
 def write_fragments(folder: Path, images: Images, fragments: Sequence[Indexes], study: Study) -> None:
     """Site n gets the images at `fragments[n]`."""
     marked = [held_out(images[rows], study.held_out, study.seed) for rows in fragments]
     rows, starts = np.concatenate(fragments), np.cumsum([0, *map(len, fragments)])
-    save(folder, dict(zip(_NAMES, (images.pixels, images.labels, rows, np.concatenate(marked), starts), strict=True)))
+    save(folder, _Dealt(images.pixels, starts, rows, images.labels[rows], np.concatenate(marked)).arrays())
 
 
 def save(folder: Path, arrays: Arrays) -> None:
@@ -27,29 +48,24 @@ def save(folder: Path, arrays: Arrays) -> None:
 
 def packed(folder: Path, site: int | None) -> Arrays:
     """What to `save` on another machine, for it to read this site's fragment, or all for None."""
-    arrays = {name: _mapped(folder, name) for name in _NAMES}
+    dealt = _Dealt.read(folder)
     if site is None:
-        return arrays
-    own = slice(*arrays["starts"][site : site + 2])
-    used, rows = np.unique(arrays["rows"][own], return_inverse=True)
+        return dealt.arrays()
+    own = slice(*dealt.starts[site : site + 2])
+    used, rows = np.unique(dealt.rows[own], return_inverse=True)
     starts = np.r_[np.zeros(site + 1, int), len(rows)]
-    return dict(
-        zip(_NAMES, (arrays["pixels"][used], arrays["labels"][used], rows, arrays["held"][own], starts), strict=True)
-    )
+    return _Dealt(dealt.pixels[used], starts, rows, dealt.labels[own], dealt.held[own]).arrays()
 
 
 def read_fragment(folder: Path, site: int) -> tuple[Images, Images]:
     """The images that a site trains on, and those that it holds out."""
-    pixels, labels, rows, held, starts = (_mapped(folder, name) for name in _NAMES)
-    own, images = slice(*starts[site : site + 2]), Images(pixels, labels)
-    return images[rows[own][~held[own]]], images[rows[own][held[own]]]
+    dealt = _Dealt.read(folder)
+    own = np.arange(*dealt.starts[site : site + 2])
+    return dealt.images(own[dealt.held[own] == 0]), dealt.images(own[dealt.held[own] == 1])
 
 
 def read_all(folder: Path, held: bool) -> Images:
     """What all sites together hold out, or train on, each image once."""
-    pixels, labels, rows, marked, _ = (_mapped(folder, name) for name in _NAMES)
-    return Images(pixels, labels)[np.unique(rows[marked == held])]
-
-
-def _mapped(folder: Path, name: str) -> np.ndarray:
-    return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+    dealt = _Dealt.read(folder)
+    places = np.flatnonzero(dealt.held == held)
+    return dealt.images(places[np.unique(dealt.rows[places], return_index=True)[1]])

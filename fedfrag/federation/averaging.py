@@ -1,7 +1,7 @@
 """The sites' side of FedAvg and its kin: the members' learner and trainer, on whole images."""
 
 import io
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from tokenize import TokenError
 
 import numpy as np
@@ -16,6 +16,7 @@ from fedfrag.learners.families import averaged
 from fedfrag.learners.graph import Graph, Runner
 from fedfrag.learners.learner import Job, Lesson
 from fedfrag.member import Arrays, Manifest, Member, Window
+from fedfrag.rounding import Floats
 from fedfrag.study import Study
 
 
@@ -62,15 +63,38 @@ def train_round(site: Site, study: Study, state: Arrays, config: ConfigRecord) -
     return averaged(study)[1].train(state, job, lesson)[0]
 
 
-def runner(state: Arrays, study: Study) -> Runner:
+def runner(state: Arrays, study: Study, from_fixed: bool = False) -> Runner:
     learner, window = averaged(study)[1], _whole(study)
     outputs = learner.add_model(graph := Graph(study), learner.finish(state, study, window), study, window)
-    return Runner(graph.model({"logits": outputs.scores}))
+    start = learner.add_fixed(graph, study, window) if from_fixed else ""
+    return Runner(graph.model({"logits": outputs.scores}, start=start))
 
 
 def answers(state: Arrays, study: Study, pixels: Pixels) -> Indexes:
     found: Indexes = runner(state, study)(pixels)["logits"].argmax(axis=1)
     return found
+
+
+class Examination:
+    """Some images that every round's model answers for. What the weights don't touch is kept, if it fits in `room`."""
+
+    def __init__(self, pixels: Pixels, study: Study, room: int) -> None:
+        self._pixels, self._study, self._room = pixels, study, room
+
+    @cached_property
+    def _fixed(self) -> Floats | None:
+        graph = Graph(study := self._study)
+        if not (maps := averaged(study)[1].add_fixed(graph, study, _whole(study))):
+            return None
+        run = Runner(graph.model({"maps": maps}))
+        fits = run(self._pixels[:1])["maps"].nbytes * len(self._pixels) <= self._room
+        return run(self._pixels)["maps"] if fits else None
+
+    def __call__(self, state: Arrays) -> Indexes:
+        if self._fixed is None:
+            return answers(state, self._study, self._pixels)
+        found: Indexes = runner(state, self._study, from_fixed=True)(self._fixed)["logits"].argmax(axis=1)
+        return found
 
 
 def as_member(state: Arrays, study: Study) -> bytes:
@@ -117,7 +141,7 @@ def from_record(record: ArrayRecord) -> Arrays:
 
 
 def _values(array: Array) -> np.ndarray:
-    """Parsing each array's header would take a small client a tenth of its round."""
+    """Without parsing the header, which takes longer than all else for a small array."""
     if array.data.startswith(header := _header(shape := tuple(array.shape))):
         return np.frombuffer(array.data, "<f4", offset=len(header)).reshape(shape)
     return array.numpy()

@@ -37,8 +37,11 @@ class Cnn(NetLearner):
     def forms(self, study: Study, window: Window, classes: int) -> Mapping[str, Form]:
         return {name: Form(shape) for name, shape in layout_of(study, window).shapes(classes, folded=True).items()}
 
+    def add_fixed(self, graph: Graph, study: Study, window: Window) -> str:
+        return stem.add_stem(graph, study.channels, window)
+
     def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
-        maps = stem.add_stem(graph, study.channels, window)
+        maps = self.add_fixed(graph, study, window)
         return add_head(graph, _add_blocks(graph, maps, layout_of(study, window), arrays), arrays)
 
 

@@ -32,7 +32,10 @@ class CnnModule(Net):
             self.get_buffer("filter_biases"),
             padding=1,
         )
-        return functional.avg_pool2d(responses.relu_(), 2).add_(stem.FLOOR).sqrt_()
+        # A convolution of each channel alone takes the mean of 2×2 far sooner than torch's pooling does.
+        count = responses.shape[1]
+        quarters, floors = responses.new_full((count, 1, 2, 2), 0.25), responses.new_full((count,), stem.FLOOR)
+        return functional.conv2d(responses.relu_(), quarters, floors, stride=2, groups=count).sqrt_()
 
     def forward(self, maps: Tensor) -> Tensor:
         for number, block in enumerate(self._layout.blocks):

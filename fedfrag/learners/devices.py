@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import cycle, islice
 
 import torch
@@ -13,6 +14,7 @@ _RECORDING = threading.Lock()  # torch keeps the books of all graphs in one plac
 _lanes = threading.local()
 
 
+@cache
 def device_named(name: str) -> torch.device:
     cuda = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     present = ["cuda"] * bool(cuda) + cuda + ["mps"] * torch.backends.mps.is_available() + ["cpu"]

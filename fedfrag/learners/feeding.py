@@ -63,8 +63,7 @@ def feeds(prepare: Callable[[Tensor], Tensor], job: Job, rows: Tensor, rng: np.r
         return prepared(_relit(batch, jitter * lights.index_select(0, number)[0]) if jitter else batch)
 
     def still() -> Feed:
-        one = prepared(crops[:1]).permute(0, 2, 3, 1)
-        if steps * size < 3 * count or count * one.nbytes > _CACHE_BYTES:
+        if steps * size < 3 * count or count * (one := prepared(crops[:1]).permute(0, 2, 3, 1)).nbytes > _CACHE_BYTES:
             return lambda rows, _: prepared(crops[rows])
         cache = one.new_empty((count, *one.shape[1:]))
         for source, target in zip(crops.split(64), cache.split(64), strict=True):

@@ -66,17 +66,22 @@ class Graph:
             self._seen[id(value)] = value, self._names[key]
         return self._seen[id(value)][1]
 
-    def model(self, outputs: Mapping[str, str], shapes: Mapping[str, Sequence[int | str]] | None = None) -> ModelProto:
-        """The nodes that lead to these values, which are floats, by the names that they get as outputs."""
+    def model(
+        self, outputs: Mapping[str, str], shapes: Mapping[str, Sequence[int | str]] | None = None, start: str = ""
+    ) -> ModelProto:
+        """The nodes that lead to these values, which are floats, by the names that they get as outputs.
+
+        With `start`, the model takes that value in place of the images.
+        """
         needed, nodes = set(outputs.values()), []
         for node in reversed(self._nodes):
-            if needed.intersection(node.output):
+            if needed.intersection(node.output) - {start}:
                 needed.update(node.input)
                 nodes.append(node)
         graph = helper.make_graph(
             [*nodes[::-1], *(helper.make_node("Identity", [value], [name]) for name, value in outputs.items())],
             "fedfrag",
-            [self._input],
+            [helper.make_tensor_value_info(start, TensorProto.FLOAT, [None] * 4) if start else self._input],
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, (shapes or {}).get(name)) for name in outputs],
             [constant for constant in self._constants if constant.name in needed],
         )
@@ -92,14 +97,19 @@ class Runner:
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False  # or every part of a large pool would keep its own megabytes
         options.log_severity_level = 3
-        self._outputs = [output.name for output in model.graph.output]
+        self._input, self._outputs = model.graph.input[0].name, [output.name for output in model.graph.output]
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    def __call__(self, pixels: Pixels) -> dict[str, NDArray[np.float32]]:
+    def __call__(self, pixels: Pixels | NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
         size = max(1, _PIXELS_A_RUN // (pixels.shape[2] * pixels.shape[3]))
-        runs = [
-            self._session.run(self._outputs, {IMAGES: np.ascontiguousarray(pixels[start : start + size])})
-            for start in range(0, len(pixels), size)
-        ]
-        joined = runs[0] if len(runs) == 1 else map(np.concatenate, zip(*runs, strict=True))
+        joined = first = self._run(pixels[:size])
+        if len(pixels) > size:
+            joined = [np.empty((len(pixels), *own.shape[1:]), own.dtype) for own in first]
+            for start in range(0, len(pixels), size):
+                for whole, own in zip(joined, self._run(pixels[start : start + size]) if start else first, strict=True):
+                    whole[start : start + size] = own
         return dict(zip(self._outputs, joined, strict=True))
+
+    def _run(self, batch: NDArray[Any]) -> list[NDArray[np.float32]]:
+        found: list[NDArray[np.float32]] = self._session.run(self._outputs, {self._input: np.ascontiguousarray(batch)})
+        return found

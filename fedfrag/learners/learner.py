@@ -167,6 +167,10 @@ class NetLearner(Learner):
     def finish(self, state: Arrays, study: Study, window: Window) -> Arrays:
         """A state as a model's arrays."""
 
+    def add_fixed(self, graph: Graph, study: Study, window: Window) -> str:
+        """The maps through which all of `add_model` sees the image, if they take work and no weights."""
+        return ""
+
     @staticmethod
     def drawn(shapes: Mapping[str, tuple[int, ...]], seed: tuple[int, ...]) -> Arrays:
         """A state with random weights, a nearly silent head, and normalization that changes nothing."""

@@ -16,6 +16,8 @@ from fedfrag.member import Arrays
 from fedfrag.pool.store import Cost
 from fedfrag.simulation.sites import Sites
 
+_KEPT_BYTES = 2**27
+
 
 @dataclass(frozen=True)
 class Rounds:
@@ -59,7 +61,8 @@ def run_rounds(sites: Sites, strategy: Strategy, recipe: Baselines, rounds: int,
         if wanted > clients:  # Flower would wait for ever
             raise FedfragError(f"{type(strategy).__name__} needs {wanted} clients, and has {clients}. Raise --clients.")
     network, state, spent = sites.connect(), averaging.initial_state(study), list[int]()
-    shares = np.array_split(scored.pixels, min(len(scored), sites.machine.workers))
+    parts = np.array_split(scored.pixels, min(len(scored), sites.machine.workers))
+    shares = [averaging.Examination(part, study, _KEPT_BYTES // len(parts) * (rounds > 1)) for part in parts]
     scorings: list[list[Future[Indexes]]] = []
 
     def after_round(number: int, arrays: ArrayRecord) -> None:
@@ -67,7 +70,7 @@ def run_rounds(sites: Sites, strategy: Strategy, recipe: Baselines, rounds: int,
         if number:
             state.update(averaging.from_record(arrays))
             wait(scorings[-1] if scorings else ())
-            scorings.append([threads.submit(averaging.answers, dict(state), study, part) for part in shares])
+            scorings.append([threads.submit(share, dict(state)) for share in shares])
             spent.append(network.grid.up.total() + network.grid.down.total())
         sites.machine.progress(label, number, rounds)
 

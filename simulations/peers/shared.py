@@ -60,7 +60,11 @@ class Net(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = functional.pad(pixels, (0, self.padding, 0, self.padding)) if self.padding else pixels
         responses = functional.conv2d(pixels, self.filters, self.biases, padding=1).relu_()
-        return self.head(self.blocks(functional.avg_pool2d(responses, 2).add_(0.002).sqrt_()).flatten(1))
+        if IN_MEMORY:  # the same mean, in fedfrag's quicker way
+            means = functional.conv2d(responses, torch.full((16, 1, 2, 2), 0.25), stride=2, groups=16)
+        else:
+            means = functional.avg_pool2d(responses, 2)
+        return self.head(self.blocks(means.add_(0.002).sqrt_()).flatten(1))
 
 
 def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
