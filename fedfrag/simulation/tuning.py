@@ -1,4 +1,4 @@
-"""Tuning the many-round baselines on the images that the sites hold out, never on the test part."""
+"""Tuning the many-round baselines on the sites' images, never on the test part."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -6,9 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from fedfrag.data.fragments import read_all
+from fedfrag.data.images import Images
 from fedfrag.errors import FedfragError, listing
 from fedfrag.simulation.resuming import remembered
 from fedfrag.simulation.rounds import Baselines
@@ -19,12 +21,14 @@ _LADDERS: list[tuple[str, str, list[float]]] = [
     ("fedavg", "balance", [False, True]),
     ("fedavg", "learning_rate", [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]),
     ("fedavg", "decay", [0.03, 0.1, 0.3, 1.0]),
-    ("fedavg", "epochs", [1, 2, 4, 8]),
+    ("fedavg", "epochs", [1, 2, 4, 8, 16]),
     ("fedprox", "proximal_mu", [0.001, 0.01, 0.1, 1.0]),
     ("fedavg-one-round", "one_round_rate", [0.003, 0.01, 0.03, 0.1]),
 ]
 _ROUNDINGS = [2.0, 1.0, 0.5]
 _ROUNDING_MAY_COST = 0.005
+_FEWEST_STEPS = 8  # of a round, on average, or small sites would leave FedAvg all but untrained
+_FEWEST_HELD_OUT, _STAND_INS = 50, 500  # images
 
 
 class Trial(BaseModel):
@@ -73,10 +77,10 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
         methods -= {trial.method for trial in given.trials}
         if not (methods and given.trials):
             return given
-    validation = read_all(sites.fragments, held=True)
-    if not len(validation):
-        raise FedfragError("No images are held out to tune FedAvg on. Raise held_out in the study file.")
-    length, most_epochs = min(rounds, max(2, rounds // 5)), max(2, rounds // 10)
+    scenario, (validation, source) = sites.scenario, _validation(sites)
+    steps = fmean(-(-len(rows) // scenario.study.batch_size) for rows in scenario.fragments)
+    epochs = next(count for count in (1, 2, 4, 8) if count * steps >= _FEWEST_STEPS)
+    length, most_epochs = min(rounds, max(2, rounds // 5)), min(16, epochs * max(2, rounds // 10))
     trials: dict[str, Trial] = {}
 
     def score(method: str, settings: Baselines) -> float:
@@ -89,7 +93,7 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
         trials[f"{method} {own}"] = Trial(method=method, settings=own, validation_accuracy=found)
         return found
 
-    best = given.settings if given else Baselines()
+    best = given.settings if given else Baselines(epochs=epochs)
     for method, setting, ladder in _LADDERS:
         if method in methods:
             rungs = [best.model_copy(update={setting: value}) for value in sorted({*ladder, getattr(best, setting)})]
@@ -99,16 +103,24 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
         bar = score("fedavg", best) - _ROUNDING_MAY_COST
         *coarse, finest = (best.model_copy(update={"rounding": step}) for step in _ROUNDINGS)
         best = next((settings for settings in coarse if score("fedavg-compressed", settings) >= bar), finest)
-    scenario = sites.scenario
     budget = (
         f"Tuned in {len(trials)} trials of {length} rounds and at most {most_epochs} local epochs, "
-        f"on {len(validation):,} validation images "
+        f"on {len(validation):,} {source} "
         f"({scenario.dataset.name}, {scenario.split}, seed {scenario.study.seed}); their bytes are not counted."
     )
     if given:
         budget = f"{given.budget} For {listing(sorted(methods))}: {budget}"
         return Tuning(settings=best, budget=budget, trials=[*given.trials, *trials.values()])
     return Tuning(settings=best, budget=budget, trials=list(trials.values()))
+
+
+def _validation(sites: Sites) -> tuple[Images, str]:
+    """The images that trials are scored on. On a handful all trials would tie, so training images then stand in."""
+    if len(held := read_all(sites.fragments, held=True)) >= _FEWEST_HELD_OUT:
+        return held, "validation images"
+    images = read_all(sites.fragments, held=False)
+    rows = np.random.default_rng(sites.scenario.study.seed).permutation(len(images))[:_STAND_INS]
+    return images[rows], f"training images, as the sites hold out only {len(held)}"
 
 
 def _climb(rungs: list[Baselines], start: int, score: Callable[[Baselines], float]) -> Baselines:

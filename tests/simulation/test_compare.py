@@ -133,3 +133,9 @@ def test_settings_that_were_edited_do_not_pass_for_tuned():
     values["settings"]["learning_rate"] = 0.03
     Path("edited.json").write_text(json.dumps(values))
     assert Tuning.read(Path("edited.json")).note().endswith("They were set by hand.")
+
+
+def test_on_tiny_sites_fedavg_still_gets_enough_steps_and_images_to_be_tuned_on(save_npz, train, test):
+    data = save_npz(train[np.arange(150)], test[np.arange(300)])
+    found = fedfrag.compare(data, clients=3, methods="fedavg", rounds=5, device="cpu")
+    assert "training images" in found.tuning["budget"] and found.methods["fedavg"].accuracy > 0.6
