@@ -62,6 +62,8 @@ def notes(vote: Vote, rule: str | None = None) -> tuple[str, ...]:
     rule = rule or vote.snapshot.rule
     if rule in vote.snapshot.calibrations:
         return vote.notes
+    if vote.snapshot.benched:
+        return (*vote.notes, f"{_UNCALIBRATED}: the pool was scored with its faulty members.")
     if rule != vote.snapshot.rule or vote.snapshot.calibrations:
         return (*vote.notes, f"{_UNCALIBRATED}: held-out images have not scored the rule {rule}.")
     return (*vote.notes, f"{_UNCALIBRATED}: too few held-out images have scored version {vote.snapshot.version}.")

@@ -11,6 +11,7 @@ from fedfrag.pool.counts import FEWEST_A_ROW, growth_sizes
 from fedfrag.pool.database import VALIDATION
 from fedfrag.pool.metrics import Evaluation, SiteScores
 from fedfrag.pool.store import Store
+from fedfrag.study import FEWEST_IMAGES
 
 
 def assessment(store: Store, version: int, names: Mapping[int, str], threshold: float = 0) -> Evaluation | None:
@@ -24,9 +25,11 @@ def assessment(store: Store, version: int, names: Mapping[int, str], threshold: 
     np.add.at(confusion, (labels, answers), sizes)
     images, right = sum(counts.images for counts in own), sum(counts.right for counts in own)
 
-    answering = sum(site != VALIDATION for site in scored.by_site)
+    answering = sum(site != VALIDATION and counts.images > 0 for site, counts in scored.by_site.items())
     sources = [f"the held-out images of {answering} of {len(sites)} sites"] * bool(answering)
     notes = [f"Scored on {' and '.join(sources + ['a validation set'] * (VALIDATION in scored.by_site))}."]
+    if silent := sum(not counts.images for counts in own):
+        notes.append(f"Sites that hold out under {FEWEST_IMAGES} images count none: {silent} here. See held_out.")
     if unnamed := images - confusion.sum():
         notes.append(
             f"{unnamed:,} images are in no class's figures: their sites hold out under {FEWEST_A_ROW} of the class."

@@ -76,6 +76,9 @@ def erase(store: Store, site: int) -> None:
             return
         given, before = {"site": site}, store.version()
         stacked = [version for [version] in db.execute(f"SELECT version FROM stacks WHERE {touched}", given)]
+        faulty = store.faulty(dict(db.execute("SELECT id, site FROM members WHERE site != :site", given)), before)
+        db.execute("DELETE FROM faults")
+        db.executemany("INSERT INTO faults VALUES (?)", [[name] for name in sorted(faulty)])
         db.execute(f"DELETE FROM scores WHERE site = :site OR {touched}", given)
         if held := store.members_of(site):
             store.change("withdraw", f"site {site}", (), held)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedfrag.errors import FedfragError, StorageError
 
-FORMAT = 2
+FORMAT = 3
 VALIDATION = -1  # stands for the coordinator's own images, among the sites that scored a version
 
 _ADDED = {
@@ -49,6 +49,10 @@ CREATE TABLE pin (version INTEGER NOT NULL);
 CREATE TABLE scores (
     version INTEGER NOT NULL, rule TEXT NOT NULL, site INTEGER NOT NULL, needed INTEGER NOT NULL, source TEXT NOT NULL,
     trusted TEXT NOT NULL, bins BLOB NOT NULL, file BLOB NOT NULL, PRIMARY KEY (version, rule, site))
+""",
+    3: """
+-- Members that were faulty at the last withdrawal, which erased the scores that had shown it.
+CREATE TABLE faults (member TEXT PRIMARY KEY REFERENCES members)
 """,
 }
 

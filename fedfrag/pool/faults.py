@@ -73,9 +73,8 @@ def _guessing(sites: Array, counted: Mapping[int, tuple[int, Array]], study: Stu
         if (is_tested := variance < 0.01).sum() > 2:
             usual = np.median(rate[is_tested])
             for place in np.flatnonzero(rate + SURE * np.sqrt(variance) < (0.5 + usual) / 2).tolist():
-                found.setdefault(
-                    place, f"it chooses rightly {choice} for {rate[place]:.0%} of images, and most for {usual:.0%}"
-                )
+                figures = f"it is right for {rate[place]:.0%} of images, and the median member for {usual:.0%}"
+                found.setdefault(place, f"it is faulty, perhaps from wrong labels: choosing {choice}, {figures}")
     return found
 
 

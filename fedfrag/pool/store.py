@@ -1,7 +1,7 @@
 """A study folder's pool: its members, and its versions."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ from fedfrag.pool import faults, rules
 from fedfrag.pool.calibration import Calibrations, bins_from_bytes
 from fedfrag.pool.database import Database
 from fedfrag.pool.stacking import Stack, Stacker
-from fedfrag.study import Study
+from fedfrag.study import FEWEST_IMAGES, Study
 
 STUDY_FILE = "study.toml"
 POOL_FILE = "pool.sqlite"
@@ -77,10 +77,13 @@ class Store(Database):
     @property
     def way_to_score(self) -> str:
         """For messages."""
+        by_own = "`fedfrag calibrate STUDY --dataset PATH`"
         if self.study.epsilon:
-            return "run `fedfrag calibrate STUDY --dataset PATH`"
+            return f"run {by_own}"
+        if 0 < max(map(sum, self.class_counts().values()), default=0) < FEWEST_IMAGES / max(self.study.held_out, 1e-9):
+            return f"run {by_own}, as a site must hold out {FEWEST_IMAGES} images to score, and held_out is too low"
         by_sites = "`fedfrag request STUDY evaluate`" if self.is_deployment else "the same `simulate` with --evaluate"
-        return f"run {by_sites}, or `fedfrag calibrate STUDY --dataset PATH`"
+        return f"run {by_sites}, or {by_own}"
 
     def admit(self, site: int, files: Sequence[bytes], cost: Cost) -> None:
         """The pool's one door. All of a site's files enter or none does, and they replace its earlier members."""
@@ -184,7 +187,7 @@ class Store(Database):
             row = db.execute("SELECT committee, seating, stacker FROM stacks WHERE version = :version", at).fetchone()
             asked = row or self.log_has("stack")
             bins = {rule: self.scores(at["version"], rule, "bins") for rule in self.scored().get(at["version"], ())}
-            benched = frozenset(site for name, site in self._faulty(at["version"]).items() if name in files)
+            benched = frozenset(self.faulty(self.lineup(at["version"]), at["version"]).values())
             stacker = Stacker.from_bytes(row[2]) if row and row[2] else None
             if stacker and benched and self.sites(at["version"]) - benched:
                 stacker = self.fitted_stacker(at["version"], len(stacker.weights), without=benched)
@@ -197,7 +200,7 @@ class Store(Database):
         if stacker:
             stack = Stack(json.loads(row[0]), json.loads(row[1] or "null"), stacker)
         elif asked:
-            cause = "Too few sums are in" if row else "The pool has changed since sums were asked for"
+            cause = "Too few sums are in" if row else "Stacking was done for other members"
             notes.append(f"{cause}, so the pairwise rule answers in place of the stacked vote.")
         fits = {
             rule: Calibrations.fit({site: bins_from_bytes(own) for site, own in rows.items()}, self.study.trusted_sites)
@@ -205,9 +208,9 @@ class Store(Database):
         }
         if benched:
             fits.clear()  # they are of the votes with these sites
-            named = listing(map(str, sorted(benched)))
+            named = listing(f"site {site}" for site in sorted(benched))
             notes.append(
-                f"These sites have a faulty member, and no say in the pairwise or stacked vote: {named}. "
+                f"For a faulty member, these have no say in the pairwise or stacked vote: {named}. "
                 "`fedfrag pool prune` says why, and removes them from every rule. Then score the pool again."
             )
         calibrations = {rule: fit for rule, fit in fits.items() if fit}
@@ -219,14 +222,19 @@ class Store(Database):
             files = db.execute("SELECT site, file FROM sums WHERE version = ? ORDER BY site", [version])
             return Stacker.of_sites(files, claimed, self.study, width)
 
-    def _faulty(self, version: int) -> dict[str, int]:
-        """Their sites, by id. They stay so while other members come and go, until a later version is scored."""
-        if not (judged := max((own for own in self.scored() if own <= version), default=0)):
-            return {}
-        lineup = list(self.lineup(judged).items())
-        counted = {site: faults.counted_in(file, len(lineup)) for site, file in self.counts(judged)[1].items()}
-        found = faults.faults([site for _, site in lineup], self.class_counts(judged), counted, self.study)
-        return dict(lineup[place] for place in found)
+    def faulty(self, members: Mapping[str, int], version: int) -> dict[str, int]:
+        """Those of `members`, sites by id, that were faulty when they were last scored, up to `version`."""
+        unjudged, found = dict(members), set[str]()
+        with self.reading() as db:
+            for judged in sorted((own for own in self.scored() if own <= version), reverse=True):
+                if unjudged and unjudged.keys() & (lineup := self.lineup(judged)):
+                    names, files = list(lineup), self.counts(judged)[1]
+                    counted = {site: faults.counted_in(file, len(names)) for site, file in files.items()}
+                    places = faults.faults(list(lineup.values()), self.class_counts(judged), counted, self.study)
+                    found |= unjudged.keys() & {names[place] for place in places}
+                    unjudged = {name: site for name, site in unjudged.items() if name not in lineup}
+            found |= unjudged.keys() & {name for [name] in db.execute("SELECT member FROM faults")}
+        return {name: members[name] for name in found if members[name] not in self.study.trusted_sites}
 
     def counts(self, version: int) -> tuple[str, dict[int, bytes]]:
         """The rule that a version was scored by, `stacked` if both were, and each site's file."""

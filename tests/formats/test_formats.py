@@ -12,7 +12,7 @@ import fedfrag
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_stored_study_still_gives_its_answers(version, test):
     pool = fedfrag.load(shutil.copytree(HERE / version, "study"))
     for rule, expected in json.loads((HERE / f"{version}-answers.json").read_text()).items():

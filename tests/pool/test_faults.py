@@ -32,7 +32,7 @@ def test_once_scored_a_faulty_member_has_no_say_and_prune_names_it_alone(copied,
     spoil(copied, largest, change)
     fedfrag.calibrate(copied, validation)
     benched = fedfrag.load(copied)
-    assert f"no say in the pairwise or stacked vote: {largest}." in " ".join(benched.notes)
+    assert f"no say in the pairwise or stacked vote: site {largest}." in " ".join(benched.notes)
     spoil(copied, (largest + 1) % 8, lambda arrays: {})
     assert fedfrag.load(copied).vote.snapshot.benched == {largest}  # another member's arrival does not lift it
 
@@ -40,6 +40,19 @@ def test_once_scored_a_faulty_member_has_no_say_and_prune_names_it_alone(copied,
     assert [own.member.site for own in pruned.dropped] == [largest]
     with_it, without = ([own.label for own in pool.predict(pixels)] for pool in (benched, fedfrag.load(copied)))
     assert np.mean(np.equal(with_it, without)) > 0.97
+
+
+def test_neither_a_withdrawal_nor_a_rollback_gives_a_faulty_member_its_say_back(copied, scored):
+    validation = Path(scored.study).parent / "more.npz"
+    largest = max(fedfrag.members(copied), key=lambda member: member.samples * (not member.last_voter_of)).site
+    spoil(copied, largest, lambda arrays: {"head": np.roll(arrays["head"], 1, axis=0)})
+    spoilt = fedfrag.calibrate(copied, validation).version
+    fedfrag.prune(copied, validation, apply=True)
+    for other in (1, 2):
+        fedfrag.withdraw(copied, (largest + other) % 8)
+    assert not Store(copied).snapshot().benched
+    fedfrag.rollback(copied, spoilt)
+    assert Store(copied).snapshot().benched == {largest}
 
 
 def test_the_stacked_vote_is_fitted_without_a_faulty_sites_sums(copy_of, stacked, scored, save_npz, train, test):
