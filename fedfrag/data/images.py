@@ -73,9 +73,11 @@ class Dataset:
             places = {str(place): place for place in range(len(classes))}
             notes += (f'{self.name} has numbers for labels, read in the study\'s order: 0 is "{classes[0]}".',)
         if unknown := [name for name in self.classes if plain(name) not in places]:
+            hint = " Numbers stand for these only if they start at 0, so write the names."
             raise Problems(
                 [
                     f'"{name}" in {self.name} is not a class of this study. {suggestion(name, classes, "classes")}'
+                    + hint * name.isdecimal()
                     for name in unknown
                 ]
             )

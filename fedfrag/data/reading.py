@@ -53,7 +53,7 @@ def inspect(source: str | Path, settings: Settings, group: str | None, strict: b
     notes = dataset.notes
     if groups is not None:
         sizes = np.unique(groups, return_counts=True)[1]
-        notes += (f"--group makes {len(sizes):,} groups, of {sizes.min():,} to {sizes.max():,} images.",)
+        notes += (f"--group makes {len(sizes):,} groups; the largest has {sizes.max():,} images.",)
     dataset = replace(dataset, images=Images(pixels, dataset.images.labels, groups), notes=notes)
     return Inspection(dataset, found.names, list(faults), [*problems, *faults.values()])
 

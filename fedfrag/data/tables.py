@@ -20,7 +20,7 @@ _LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target",
 SITE_COLUMNS = ("site", "siteid", "sitename", "hospital", "centre", "center", "institution", "client")
 _PART_COLUMNS = ("split", "part", "set", "subset")
 # How spreadsheets, R and pandas write a missing value. Taken as text, it would become a class or a group.
-_NO_VALUE = re.compile(r"NA|NULL|NaN|nan|[Nn]/[Aa]|#N/A|#[A-Z/0]+[!?]")
+_NO_VALUE = re.compile(r"NA|NULL|NaN|nan|[Nn]/[Aa]|#N/[AD]|#NV|#N/B|#[A-Z/0¡¿]+[!?]")
 
 
 def read_csv(path: Path) -> Listing:
@@ -58,6 +58,8 @@ def read_csv(path: Path) -> Listing:
     labels = np.array(columns[label])
     if all(re.fullmatch(r"\d{1,9}([.,]0+)?([Ee]\+?0?\d)?", text) for text in columns[label]):
         labels = np.array([int(float(text.replace(",", "."))) for text in columns[label]])
+        if labels.min() > 0:  # people count from 1 as often as from 0, so these can't be taken for places
+            labels = labels.astype(str)
     sources = [path.parent / name for name in columns[image]]
     return Listing(sources, labels, np.array(parts), columns[image], columns, problems=tuple(problems))
 

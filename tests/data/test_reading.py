@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -169,3 +170,14 @@ def test_a_pickle_in_an_npz_is_never_loaded(tmp_path):
     np.savez(tmp_path / "a.npz", images=PIXELS, labels=np.array([{}] * 6))
     with pytest.raises(FedfragError, match="Save plain arrays"):
         read(tmp_path / "a.npz")
+
+
+def test_a_csv_that_may_count_its_classes_from_one_is_refused(class_folders):
+    first, second = sorted(class_folders.glob("bag/*"))[:2]
+    study = Settings(classes="bag,shirt,sneaker")
+    Path("labels.csv").write_text(f"path,label\n{first},1\n{second},2\n")
+    with pytest.raises(FedfragError, match="only if they start at 0"):
+        read_dataset("labels.csv", study)
+    assert read_dataset("labels.csv", Settings()).classes == ("1", "2")
+    Path("labels.csv").write_text(f"path,label\n{first},0\n{second},2\n")
+    assert read_dataset("labels.csv", study).images.labels.tolist() == [0, 2]
