@@ -37,6 +37,7 @@ def test_a_backup_taken_under_load_restores_to_a_study_that_the_same_kits_work_w
     for kit, upload in zip(kits, uploads, strict=True):
         served.link(kit).upload(upload)
     assert fedfrag.load(served.folder).predict(test.pixels[:20]) == expected
+    assert [Path(own.detail).name for own in fedfrag.withdraw(served.folder, "site 0").already_left] == ["copy.zip"]
 
 
 def test_restore_and_backup_overwrite_nothing(found):

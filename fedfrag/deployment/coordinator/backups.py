@@ -13,7 +13,7 @@ from pathlib import Path
 from fedfrag.deployment.coordinator.deployment import AUTHORITY_FILE, Deployment, check_unused
 from fedfrag.errors import FedfragError, StorageError
 from fedfrag.files import private_file
-from fedfrag.pool.store import POOL_FILE, STUDY_FILE
+from fedfrag.pool.store import POOL_FILE, STUDY_FILE, Store
 
 _MARK = b"fedfrag backup 1"
 _NAMES = re.compile(rf"(fedavg-\d+/)?({re.escape(STUDY_FILE)}|{re.escape(POOL_FILE)})|{re.escape(AUTHORITY_FILE)}")
@@ -40,10 +40,7 @@ def backup(study: str | Path, file: str | Path) -> Copy:
                 (copy := Path(scratch, name)).parent.mkdir(exist_ok=True)
                 (_copy_database if copy.name == POOL_FILE else shutil.copyfile)(folder / name, copy)
                 archive.write(copy, name)
-        with Deployment(scratch).store.reading() as db:
-            sites = [site for [site] in db.execute("SELECT DISTINCT site FROM members")]
-        found = _verified(Path(scratch), path)
-        store.log("backup", str(path.absolute()), found.version, copied=sites)
+        found = _verified(Path(scratch), path, path, logged_in=store)
     return found
 
 
@@ -60,7 +57,7 @@ def restore(file: str | Path, study: str | Path) -> Copy:
                 for name in archive.namelist():
                     with archive.open(name) as source, private_file(Path(scratch, name)) as target:
                         shutil.copyfileobj(source, target)
-            found = _verified(Path(scratch), folder)
+            found = _verified(Path(scratch), folder, path)
         except (FedfragError, zipfile.BadZipFile, zlib.error) as error:
             raise FedfragError(f"{path} is not a whole backup ({error}). Use another copy.") from error
         for entry in sorted(Path(scratch).iterdir(), key=lambda entry: entry.name == STUDY_FILE):
@@ -76,6 +73,11 @@ def _copy_database(source: Path, target: Path) -> None:
         raise StorageError(f"{source} can't be copied ({error}). Check the free space.") from error
 
 
-def _verified(folder: Path, shown: Path) -> Copy:
-    pool = Deployment(folder).store.snapshot()  # which checks each member against its id
+def _verified(folder: Path, shown: Path, file: Path, logged_in: Store | None = None) -> Copy:
+    """The backup `file` is logged, by default in this copy, so that a later withdrawal names it."""
+    store = Deployment(folder).store
+    pool = store.snapshot()  # which checks each member against its id
+    with store.reading() as db:
+        sites = [site for [site] in db.execute("SELECT DISTINCT site FROM members")]
+    (logged_in or store).log("backup", str(file.absolute()), pool.version, copied=sites)
     return Copy(str(shown), pool.version, len(pool.files))
