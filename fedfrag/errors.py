@@ -1,5 +1,6 @@
 """The error that users are meant to read."""
 
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -21,7 +22,7 @@ class Problems(FedfragError):
 
     def __str__(self) -> str:
         rest = len(self.problems) - _PROBLEMS_SHOWN
-        more = f" There are {rest:,} more, which `fedfrag check` lists." * (rest > 0)
+        more = f" `fedfrag check` lists {rest:,} more." * (rest > 0)
         return " ".join(self.problems[:_PROBLEMS_SHOWN]) + more
 
 
@@ -52,6 +53,8 @@ def suggestion(name: str, known: Iterable[str], plural: str) -> str:
 
 
 def failure(error: Exception) -> str:
-    """An error in the user's own code, and the line that raised it."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    """An error in the user's own code, and the last line of theirs on the way to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<"
+    place = next((frame for frame in frames[::-1] if not frame.filename.startswith(ours)), frames[-1])
     return f"{type(error).__name__}: {error}; {Path(place.filename).name}, line {place.lineno}"

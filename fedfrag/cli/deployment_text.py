@@ -103,7 +103,7 @@ def status(result: Status) -> None:
 
 
 def _state(site: SiteStatus) -> str:
-    return "predicts" if site.site is None else "joined" if site.joined else "invited"
+    return "predicts" if site.site is None else "joined" if site.joined else "removed" if site.removed else "invited"
 
 
 def backed_up(result: Copy) -> None:

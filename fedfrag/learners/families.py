@@ -59,10 +59,14 @@ def chosen(settings: S, given: str | None) -> S:
     return settings.with_options(learners=names)
 
 
+def missing_library(name: str) -> str:
+    library = _LIBRARIES.get(name.partition(":")[0], "").partition(".")[0]
+    return library if library and not find_spec(library) else ""
+
+
 def need_library(name: str) -> None:
-    extra = name.partition(":")[0]
-    if extra in _LIBRARIES and not find_spec(library := _LIBRARIES[extra].partition(".")[0]):
-        raise FedfragError(f'The learner {name} needs {library}. Run: pip install "fedfrag[{extra}]"')
+    if library := missing_library(name):
+        raise FedfragError(f'The learner {name} needs {library}. Run: pip install "fedfrag[{name.partition(":")[0]}]"')
 
 
 def need_libraries(settings: Settings, names: Iterable[str]) -> None:

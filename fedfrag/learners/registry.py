@@ -16,7 +16,7 @@ from typing import Any
 
 from fedfrag.errors import FedfragError, printable
 from fedfrag.files import read_json, state_folder, write_json
-from fedfrag.learners.families import NAMES, OWN, PRETRAINED
+from fedfrag.learners.families import NAMES, OWN, PRETRAINED, missing_library
 from fedfrag.plugins import load_object
 
 GROUP = "fedfrag.learners"
@@ -53,7 +53,8 @@ def list_learners(*own: str) -> dict[str, str]:
     """
     for path in own:
         register(path)
-    found = dict.fromkeys([*NAMES, f"{PRETRAINED}NAME", f"{PRETRAINED}NAME:tuned"], "built in")
+    names = *NAMES, f"{PRETRAINED}NAME", f"{PRETRAINED}NAME:tuned"
+    found = {name: "built in" + ", but its extra is not installed" * bool(missing_library(name)) for name in names}
     found |= {point.name: point.value for point in entry_points(group=GROUP)}
     return found | {OWN + one.stem: read_json(one)["path"] for one in sorted(state_folder().glob("learners/*.json"))}
 

@@ -42,11 +42,11 @@ def _curves(axes: Axes, setting: Setting) -> None:
     curves = [own.curve for own in setting.repeats]
     epochs = [own.epoch for own in curves[0]]
     axes.plot(epochs, [own.members for own in curves[0]], ".-", color="0.7", linewidth=0.6, markersize=2)[0].set_label(
-        "members"
+        "members" + " (first repeat)" * (len(curves) > 1)
     )
     for name in ("vote", "full_model"):
         means = np.mean([[getattr(own, name) for own in curve] for curve in curves], axis=0)
-        axes.plot(epochs, means, ".-", label=name.replace("_", " "))
+        axes.plot(epochs, means, ".-", label=name.replace("_", " ") + " (mean)" * (len(curves) > 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _label(axes, setting.point.label(), "Epoch")
 

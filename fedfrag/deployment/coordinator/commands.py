@@ -126,6 +126,10 @@ def revoke(study: str | Path, site: str) -> Revoked:
 
 
 def _check_possible(deployment: Deployment, kind: str) -> None:
+    if deployment.study.epsilon:
+        raise FedfragError(
+            f"Answers to requests are outside the privacy budget. To score the pool, {deployment.store.way_to_score}."
+        )
     if kind not in deployment.study.allow:
         raise FedfragError(
             f'This study does not allow {kind} requests. Add "{kind}" to allow in {deployment.folder / STUDY_FILE}, '

@@ -18,6 +18,7 @@ class SiteStatus:
     name: str
     site: int | None  # None for a kit that may only predict
     joined: bool
+    removed: bool  # it had joined, and the coordinator took out all its members
     revoked: bool
     withdrawn: bool
     expires: str
@@ -62,10 +63,12 @@ def status(study: str | Path) -> Status:
     store = deployment.store
     with store.reading() as db:
         pool, counts, withdrawn = store.snapshot(store.answering()), store.class_counts(), store.withdrawn()
+        removed = {site for [site] in db.execute("SELECT site FROM members")} - counts.keys()
         requests = [request_status(deployment, db, request) for request in mail.requests(db)]
         sites = [
             SiteStatus(
-                holder.name, holder.site, holder.site in counts, not holder.key, holder.site in withdrawn,
+                holder.name, holder.site, holder.site in counts, holder.site in removed, not holder.key,
+                holder.site in withdrawn,
                 holder.expires, 0 if holder.site is None else len(store.members_of(holder.site)),
                 0 if holder.site is None else sum(counts.get(holder.site, ())),
                 [request.kind for request in requests if holder.name in request.owing],

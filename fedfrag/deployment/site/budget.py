@@ -42,7 +42,7 @@ class Budget:
     def warnings(self, images: Images, replaces: bool) -> tuple[str, ...]:
         """For the operator, before new private members go."""
         counts, fewest = images.distinct_counts(len(self._study.classes)), privacy.fewest_shown(self._study)
-        found = [f"Sending spends the privacy budget of {len(images):,} images, for one of {self._allowed} trainings."]
+        found = [f"Sending spends the privacy budget of {len(images):,} images, for one training of {self._allowed}."]
         if thin := np.compress((counts > 0) & (counts < fewest), self._study.classes).tolist():
             found.append(f"Noise usually hides a class of under {fewest:.0f} images, such as: {listing(thin)}.")
         if (counts >= fewest).sum() < 2:

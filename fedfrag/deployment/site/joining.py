@@ -178,7 +178,7 @@ def _send(link: Link, reply: bytes, result: Joined, agrees: Confirm, report: Rep
         welcome = link.hello()
         held, wanted = set(welcome.members), set(result.members) - set(welcome.removed)
         if left_out := len(result.members) - len(wanted):
-            report(f"The coordinator has removed {left_out} of these {len(result.members)} members from the pool.")
+            report(f"The coordinator has removed some of these members: {left_out} of {len(result.members)}.")
         replacing = "They replace this site's members in the pool, so any stacking must be done again."
         if not wanted:
             result.outcome = "removed"
