@@ -45,26 +45,34 @@ class Xgboost(Learner):
             raise ValueError("its trees read a feature that there is not")
 
     def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
-        trees, classes = len(arrays["leaves"]), len(arrays["offset"])
+        classes = len(arrays["offset"])
         scaled = graph.add("Mul", gridded.add_features(graph, study, window), np.array(1 / _STEP, np.float32))
-        nodes, forks = np.arange(2 * _FORKS + 1), np.tile(np.arange(2 * _FORKS + 1) < _FORKS, trees)
-
-        def by_node(of_forks: Any) -> list[Any]:
-            padded = np.zeros((trees, len(nodes)), int)
-            padded[:, :_FORKS] = of_forks
-            return padded.ravel().tolist()
-
-        tree_of, node_of = np.repeat(np.arange(trees), len(nodes)), np.tile(nodes, trees)
-        totals = graph.add(
-            "TreeEnsembleRegressor", scaled, domain=ML_DOMAIN, n_targets=classes,
-            nodes_treeids=tree_of.tolist(), nodes_nodeids=node_of.tolist(),
-            nodes_modes=np.where(forks, "BRANCH_LT", "LEAF").tolist(),
-            nodes_featureids=by_node(arrays["features"]), nodes_values=list(map(float, by_node(arrays["thresholds"]))),
-            nodes_truenodeids=by_node(2 * nodes[:_FORKS] + 1), nodes_falsenodeids=by_node(2 * nodes[:_FORKS] + 2),
-            target_treeids=tree_of[~forks].tolist(), target_nodeids=node_of[~forks].tolist(),
-            target_ids=(tree_of[~forks] % classes).tolist(), target_weights=arrays["leaves"].ravel().tolist(),
-        )  # fmt: skip
+        # Class by class, since ONNX Runtime adds up one target much faster than several.
+        trees = (
+            [arrays[name][own::classes] for name in ("features", "thresholds", "leaves")] for own in range(classes)
+        )
+        totals = graph.add("Concat", *(_add_sum(graph, scaled, *own) for own in trees), axis=1)
         return Outputs(graph.add("Add", totals, arrays["offset"]))
+
+
+def _add_sum(graph: Graph, scaled: str, features: np.ndarray, thresholds: np.ndarray, leaves: np.ndarray) -> str:
+    nodes, forks = np.arange(2 * _FORKS + 1), np.tile(np.arange(2 * _FORKS + 1) < _FORKS, ROUNDS)
+
+    def by_node(of_forks: Any) -> list[Any]:
+        padded = np.zeros((ROUNDS, len(nodes)), int)
+        padded[:, :_FORKS] = of_forks
+        return padded.ravel().tolist()
+
+    tree_of, node_of = np.repeat(np.arange(ROUNDS), len(nodes)), np.tile(nodes, ROUNDS)
+    return graph.add(
+        "TreeEnsembleRegressor", scaled, domain=ML_DOMAIN, n_targets=1,
+        nodes_treeids=tree_of.tolist(), nodes_nodeids=node_of.tolist(),
+        nodes_modes=np.where(forks, "BRANCH_LT", "LEAF").tolist(),
+        nodes_featureids=by_node(features), nodes_values=list(map(float, by_node(thresholds))),
+        nodes_truenodeids=by_node(2 * nodes[:_FORKS] + 1), nodes_falsenodeids=by_node(2 * nodes[:_FORKS] + 2),
+        target_treeids=tree_of[~forks].tolist(), target_nodeids=node_of[~forks].tolist(),
+        target_ids=[0] * leaves.size, target_weights=leaves.ravel().tolist(),
+    )  # fmt: skip
 
 
 def as_arrays(model: Any, classes: int) -> Arrays:

@@ -53,15 +53,16 @@ def uses_cuda(device: str) -> bool:
     return bool(import_module("torch").cuda.is_available())
 
 
-def executor(workers: int, on_cuda: bool = False) -> Executor:
+def executor(workers: int, on_cuda: bool = False, trains: bool = True) -> Executor:
     """Fresh processes, not forks, that need no `__main__` guard and stay warm for the caller's next run.
 
     On a GPU, threads: processes would take turns on it, and each hold its own copy of CUDA.
+    Unless each `trains` for sure, it loads torch only on need.
     """
     if on_cuda:
         return _threads(min(workers, _GPU_THREADS))
     started: Executor = loky.get_reusable_executor(
-        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, env=_ENVIRONMENT
+        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(trains,), env=_ENVIRONMENT
     )
     return started
 
@@ -91,7 +92,7 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count)
 
 
-def _start_worker() -> None:
+def _start_worker(trains: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and prints one line
     parent = os.getppid()
 
@@ -104,7 +105,8 @@ def _start_worker() -> None:
     # Imported now, so that no method's CPU time includes it.
     gc.disable()
     import_module("fedfrag.federation.client")
-    import_module("fedfrag.learners.trainer")
+    if trains:
+        import_module("fedfrag.learners.trainer")
     gc.freeze()
     gc.enable()
     atexit.register(os._exit, 0)  # the command would otherwise wait a second for torch to unload
