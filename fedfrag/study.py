@@ -88,6 +88,11 @@ class Settings(BaseModel):
             raise ValueError("there must be at least two, all different")
         return classes
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_learner_for_privacy(cls, values: object) -> object:
+        return {"learners": ("linear",)} | values if isinstance(values, dict) and values.get("epsilon") else values
+
     @model_validator(mode="after")
     def _fits_its_privacy(self) -> Self:
         if not self.epsilon and (self.delta or self.trainings):

@@ -16,7 +16,7 @@ from fedfrag.study import Settings, Study
 S = TypeVar("S", bound=Settings)
 
 _NETS = "mlp", "lenet", "cnn3", "resnet", "densenet", "ensnet", "ensnet-base"
-NAMES = "cnn", *_NETS, "svm", "xgboost"
+NAMES = "cnn", *_NETS, "linear", "svm", "xgboost"
 PRETRAINED, OWN = "pretrained:", "own:"
 _LIBRARIES = {"svm": "sklearn.svm", "xgboost": "xgboost", "pretrained": "timm"}  # by extra
 
@@ -93,7 +93,7 @@ def check_window(name: str, study: Study, window: Window) -> None:
     try:
         forms = (learner := learner_named(name)).forms(study, window, len(study.classes))
         if study.epsilon and not isinstance(learner, NetLearner):
-            raise ValueError("it can't be trained privately. With epsilon, use cnn or another net")
+            raise ValueError("it can't be trained privately. With epsilon, use linear, cnn or another net")
         if study.epsilon and any(own.endswith("running_mean") for own in forms):
             raise ValueError("its batch norm mixes images, which private training can't allow. Use GroupNorm")
     except ValueError as error:

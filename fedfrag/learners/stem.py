@@ -59,9 +59,14 @@ def grid_size(channels: int, window: Window, grid: int) -> int:
     return len(filters(channels)[0]) * height * width
 
 
-def add_grid(graph: Graph, maps: str, window: Window, grid: int) -> str:
-    """The stem's output averaged to at most `grid` cells a side, as a vector."""
+def grid_cells(window: Window, grid: int) -> tuple[list[int], list[int]]:
+    """The size of a cell and the step between cells, for at most `grid` of them a side."""
     sides = [map_side(side) for side in window[2:]]
     strides = [max(1, side // grid) for side in sides]
-    kernel = [side - (min(grid, side) - 1) * stride for side, stride in zip(sides, strides, strict=True)]
+    return [side - (min(grid, side) - 1) * stride for side, stride in zip(sides, strides, strict=True)], strides
+
+
+def add_grid(graph: Graph, maps: str, window: Window, grid: int) -> str:
+    """The stem's output averaged over the cells, as a vector."""
+    kernel, strides = grid_cells(window, grid)
     return graph.add("Flatten", graph.add("AveragePool", maps, kernel_shape=kernel, strides=strides))

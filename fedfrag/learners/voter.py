@@ -65,12 +65,12 @@ class Voter:
             raise ValueError("its window reaches outside the image")
         if len(self.class_counts) != len(study.classes) or not self.class_counts.any():
             raise ValueError("its class counts do not fit the study's classes")
-        if manifest.learner not in study.learners:
-            raise ValueError(f'the study does not use the learner "{manifest.learner}"')
         if study.epsilon and (
             (manifest.epsilon or np.inf) > study.epsilon or (manifest.delta or 1) > (study.delta or 0)
         ):
             raise ValueError(f"the study requires differential privacy, at epsilon = {study.epsilon}")
+        if manifest.learner not in study.learners:
+            raise ValueError(f'the study does not use the learner "{manifest.learner}"')
         learner = learner_named(manifest.learner)
         if manifest.learner_version != learner.version:
             raise ValueError(f"its learner has version {manifest.learner_version}, not {learner.version}")

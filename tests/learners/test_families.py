@@ -17,6 +17,7 @@ from fedfrag.learners import xgboost as boosted
 from fedfrag.learners.families import learner_named
 from fedfrag.learners.graph import Graph, Runner
 from fedfrag.learners.learner import Job
+from fedfrag.learners.linear_module import LinearModule
 from fedfrag.learners.panel import Panel
 from fedfrag.learners.planned_module import PlannedModule
 from fedfrag.learners.voter import Voter
@@ -51,6 +52,19 @@ def test_the_graph_equals_the_torch_module(name, height, width, channels, normal
     votes = torch.nn.functional.one_hot(heads.argmax(dim=2), 3).sum(dim=0) + heads.softmax(dim=2).mean(dim=0) / 2
     found = scores_of(name, learner.finish(state, study, window), study, window, crops)
     np.testing.assert_allclose(found, votes.log() if name == "ensnet" else heads[0], atol=5e-3)
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 60), st.integers(1, 60), st.sampled_from([1, 3]))
+def test_linears_graph_equals_its_torch_module(height, width, channels):
+    study = Study.suiting(Settings(), ("a", "b", "c"), (channels, height, width), 20)
+    window, rng = Window(0, 0, height, width), np.random.default_rng(0)
+    forms = learner_named("linear").forms(study, window, 3)
+    state = {name: rng.normal(0, 0.1, form.shape).astype(np.float32) for name, form in forms.items()}
+    crops = rng.integers(256, size=(5, channels, height, width), dtype=np.uint8)
+    net = LinearModule(channels, window, state)
+    expected = net(net.prepare(torch.from_numpy(crops))).detach()
+    np.testing.assert_allclose(scores_of("linear", state, study, window, crops), expected, atol=5e-3)
 
 
 def test_ensnets_subnetworks_and_base_do_not_train_each_other(study, train):
@@ -90,7 +104,7 @@ def test_every_family_learns_in_one_pool_that_stacks_and_exports(save_npz, train
     np.testing.assert_allclose(session.run(None, {"images": test.pixels[:30]})[0], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["svm", "xgboost", "mlp"])
+@pytest.mark.parametrize("name", ["svm", "xgboost", "mlp", "linear"])
 @pytest.mark.parametrize("labels", [(8,), (1, 8), (1, 5, 8)])
 def test_a_site_that_lacks_classes_gives_probabilities_for_its_own(name, labels, study, train, test):
     own, study = train[np.flatnonzero(np.isin(train.labels, labels))[:150]], study.with_options(learners=name, epochs=6)

@@ -46,7 +46,7 @@ def test_only_noisy_things_leave_and_the_noise_is_not_the_seeds(sample, train):
     first, second = (trained(images, private(sample))[0] for _ in range(2))
     manifest = first.manifest
     assert (manifest.epsilon, manifest.delta, manifest.accuracy, manifest.curve) == (3, 1e-5, None, ())
-    assert "profiled" not in first.arrays and not np.array_equal(first.arrays["conv0"], second.arrays["conv0"])
+    assert "profiled" not in first.arrays and not np.array_equal(first.arrays["head"], second.arrays["head"])
     counts = np.array([privacy.released(images[np.tile(np.arange(400), 3)], private(sample))[1] for _ in range(60)])
     assert abs(counts[:, 1].mean() - (images.labels == 1).sum()) < 6  # copies count once
     assert 0.5 < counts[:, 1].std() / privacy.noise_for(private(sample)).counts < 1.5
@@ -77,7 +77,7 @@ def test_a_private_simulation_learns_and_asks_for_nothing_more(save_npz, train, 
     data = save_npz(train[np.arange(3000)], test[np.arange(300)])
     options = {"clients": 2, "device": "cpu", "study": Settings(epsilon=8, epochs=4)}
     result = fedfrag.simulate(data, **options)
-    assert result.accuracy > 0.5 and result.evaluation_bytes.up == 0
+    assert result.accuracy > 0.65 and result.evaluation_bytes.up == 0
     assert {member.epsilon for member in fedfrag.members(result.study)} == {8}
     for more, cause in [({"stack": True}, "outside the privacy"), ({"learner": "svm"}, "can't be trained privately")]:
         with pytest.raises(FedfragError, match=cause):

@@ -75,7 +75,7 @@ def _suiting_photographs(settings: Settings, like: str | Path) -> tuple[Settings
     """A net that starts from nothing learns little from a site's few large colour images."""
     pretrained = settings.with_options(learners=_FOR_PHOTOGRAPHS)
     channels, *sides = image_shape(like, pretrained)
-    if channels != 3 or max(sides) < _PHOTOGRAPH_SIDE:
+    if settings.epsilon or channels != 3 or max(sides) < _PHOTOGRAPH_SIDE:
         return settings, ()
     try:
         families.need_library(_FOR_PHOTOGRAPHS)
