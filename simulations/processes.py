@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import matplotlib
+
 
 class Measured(NamedTuple):
     seconds: float
@@ -21,6 +23,7 @@ def measure(command: list[object], folder: Path, **environment: str) -> Measured
     quiet = {
         "FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0",
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1", "HOME": str(home),
+        "MPLCONFIGDIR": matplotlib.get_cachedir(),  # or each run would list the fonts anew, in that fresh home
     }  # fmt: skip
     line = [
         "unshare",
