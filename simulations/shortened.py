@@ -1,4 +1,4 @@
-"""The sweeps in `published/`, cut down to what two cores finish in about two hours.
+"""The sweeps in `published/`, cut down to what two cores finish in about three hours.
 
     python simulations/shortened.py [NAME…] [--cifar10 PATH] [--fundus PATH] [--workers N]
 
@@ -28,8 +28,8 @@ def cut(file: str, learner: object = None, grid: dict[str, int] | None = None, *
 
 
 RUNS = {
-    "cifar10-cnn": cut("cifar10", "cnn", epochs=15, full_model=False),
-    "cifar10-densenet": cut("cifar10", "densenet", epochs=1, width=0.5),
+    "cifar10-cnn": cut("cifar10", "cnn", full_model=False),
+    "cifar10-densenet": cut("cifar10", "densenet", epochs=8, width=0.5),
     "mnist-20": cut("mnist-20", ["mlp", "lenet", "cnn"], epochs=5),
     "mnist-20-resnet": cut("mnist-20", "resnet", epochs=3, width=0.5),
     "mnist-30": cut("mnist-30", ["mlp", "lenet", "cnn"], epochs=5, full_model=False),
@@ -38,9 +38,9 @@ RUNS = {
     "mnist-no-resnet": cut("mnist-no-resnet", epochs=3),
     "mnist-singly": cut("mnist-singly", epochs=3),
     "mnist-sizes": cut("mnist-sizes", epochs=1, repeats=1),
-    "ensnet-mnist": cut("ensnet-mnist", grid={"sample_size": 30_000}, epochs=1, width=0.5),
-    "ensnet-fashion-mnist": cut("ensnet-fashion-mnist", grid={"sample_size": 30_000}, epochs=1, width=0.5),
-    "ensnet-cifar10": cut("ensnet-cifar10", grid={"sample_size": 30_000}, epochs=1, width=0.5),
+    "ensnet-mnist": cut("ensnet-mnist", epochs=5, width=0.5),
+    "ensnet-fashion-mnist": cut("ensnet-fashion-mnist", epochs=5, width=0.5),
+    "ensnet-cifar10": cut("ensnet-cifar10", epochs=5, width=0.5),
     "fundus": cut("fundus"),
     "fundus-bagged": cut("fundus-bagged", grid={"sample_size": 700, "members": 3}, epochs=20, image_size=75),
 }
