@@ -59,7 +59,6 @@ def crowd(folder: Path) -> Rows:
 
 def commands(folder: Path) -> Rows:
     """On 20 and on 200 sites of 300 images. One epoch will do, as training is not what is timed here."""
-    Image.fromarray(FASHION.images.pixels[0, 0]).save(folder / "one.png")
     for count in (20, 200):
         train, test = FASHION.images[np.arange(300 * count)], FASHION.images[FASHION.is_test][np.arange(500)]
         np.savez(
@@ -69,19 +68,8 @@ def commands(folder: Path) -> Rows:
         timed(folder, simulate)
         page = measure([sys.executable, "-c", PAGE, f"s{count}"], folder)
         yield f"the page, {count} sites", {"seconds": round(float(page.output), 2), "megabytes": page.megabytes}
-        for name, command in {
-            "--stack": f"{simulate} --stack",
-            "predict": "predict {} one.png",
-            "evaluate": "evaluate {} --dataset data.npz",
-            "calibrate": "calibrate {} --dataset data.npz",
-            "pool list": "pool list {}",
-            "pool prune": "pool prune {} --dry-run",
-            "pool versions": "pool versions {}",
-            "pool log": "pool log {}",
-            "export": "export {} pool.onnx",
-            "pool remove --site": "pool remove {} --site 3 --yes",
-        }.items():
-            yield f"{name}, {count} sites", timed(folder, command.format(f"s{count}"))
+        yield f"--stack, {count} sites", timed(folder, f"{simulate} --stack")
+        yield f"stacked withdrawal, {count} sites", timed(folder, f"pool remove s{count} --site 3 --yes")
 
 
 def photographs(folder: Path) -> Rows:
