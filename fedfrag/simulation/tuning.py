@@ -28,6 +28,7 @@ _LADDERS: list[tuple[str, str, list[float]]] = [
 _ROUNDINGS = [2.0, 1.0, 0.5]
 _ROUNDING_MAY_COST = 0.005
 _FEWEST_STEPS = 8  # of a round, on average, or small sites would leave FedAvg all but untrained
+_HELD_OUT = "validation images"
 _FEWEST_HELD_OUT, _STAND_INS = 50, 500  # images
 
 
@@ -89,7 +90,7 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
             return fmean(accuracy for _, accuracy in curve[-max(1, length // 4) :])  # rounds swing under skew
 
         own = settings.for_method(method)
-        found = remembered(folder, method, [length, own], run)
+        found = remembered(folder, method, [length, own, *[source] * (source != _HELD_OUT)], run)
         trials[f"{method} {own}"] = Trial(method=method, settings=own, validation_accuracy=found)
         return found
 
@@ -117,7 +118,7 @@ def tune(sites: Sites, methods: Collection[str], rounds: int, folder: Path, give
 def _validation(sites: Sites) -> tuple[Images, str]:
     """The images that trials are scored on. On a handful all trials would tie, so training images then stand in."""
     if len(held := read_all(sites.fragments, held=True)) >= _FEWEST_HELD_OUT:
-        return held, "validation images"
+        return held, _HELD_OUT
     images = read_all(sites.fragments, held=False)
     rows = np.random.default_rng(sites.scenario.study.seed).permutation(len(images))[:_STAND_INS]
     return images[rows], f"training images, as the sites hold out only {len(held)}"
