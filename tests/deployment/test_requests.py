@@ -50,7 +50,7 @@ def test_sites_answer_for_stacking_as_they_come(served, sites, test, command):
         assert rule() == ("stacked", "") and [request.state for request in served.status().requests] == ["done"]
 
         served.link(served.invite("late")).upload(served.members(3))
-        assert rule() == ("pairwise", "The pool has changed")
+        assert rule() == ("pairwise", "Stacking was done fo")
 
 
 def test_an_open_stack_ends_when_the_pool_changes_and_late_sums_are_dropped(served, sites):

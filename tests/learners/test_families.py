@@ -90,11 +90,11 @@ def test_ensnets_subnetworks_and_base_do_not_train_each_other(study, train):
 def test_every_family_learns_in_one_pool_that_stacks_and_exports(save_npz, train, test):
     names = [name for name in families.NAMES if name != "ensnet-base"]
     data, small = (
-        save_npz(train[np.arange(2700)], test[np.arange(200)]),
+        save_npz(train[np.arange(3000)], test[np.arange(200)]),
         Settings(width=0.5, batch_size=32, rotate=8, zoom=0.1),
     )
     result = fedfrag.simulate(
-        data, clients=9, learner=",".join(names), window="18-19", epochs=3, stack=True, study=small, workers=2
+        data, clients=10, learner=",".join(names), window="18-19", epochs=3, stack=True, study=small, workers=2
     )
     pool = fedfrag.load(result.study)
     assert [member.learner for member in pool.members()] == names and result.worst_member > 0.4

@@ -12,6 +12,7 @@ from fedfrag import FedfragError
 from fedfrag.learners.panel import Panel
 from fedfrag.learners.voter import Voter
 from fedfrag.member import Member, Window
+from fedfrag.pool.database import FORMAT
 from fedfrag.pool.store import Cost, Store
 
 
@@ -74,7 +75,7 @@ def test_a_wrong_member_is_refused_and_leaves_the_pool_as_it_was(store, files, c
 
 def test_a_newer_or_damaged_pool_is_named(store, tmp_path):
     with closing(sqlite3.connect(tmp_path / "pool.sqlite")) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
     with pytest.raises(FedfragError, match="Upgrade fedfrag"):
         fedfrag.load(tmp_path)
     (tmp_path / "pool.sqlite").write_bytes(b"junk" * 100)
