@@ -27,7 +27,7 @@ class LocalExecutor(SiteExecutor):
         self._fragments, self._workers = fragments, workers.executor(count, on_cuda)
 
     def submit(self, site: int | None, work: Callable[..., T], *arguments: object) -> Future[T]:
-        return self._workers.submit(work, self._fragments, *arguments)
+        return self._workers.submit(workers.with_trainer, work, self._fragments, *arguments)
 
     def close(self, failed: bool) -> None:
         if failed:

@@ -3,23 +3,27 @@
 import atexit
 import ctypes
 import gc
+import multiprocessing
 import os
 import re
 import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 import loky
 from loky.backend import resource_tracker
 
 from fedfrag.errors import FedfragError
+
+T = TypeVar("T")
 
 # One thread each: more would fight over the cores, and make results depend on their number.
 _ENVIRONMENT = dict.fromkeys(
@@ -53,16 +57,15 @@ def uses_cuda(device: str) -> bool:
     return bool(import_module("torch").cuda.is_available())
 
 
-def executor(workers: int, on_cuda: bool = False, trains: bool = True) -> Executor:
+def executor(workers: int, on_cuda: bool = False) -> Executor:
     """Fresh processes, not forks, that need no `__main__` guard and stay warm for the caller's next run.
 
     On a GPU, threads: processes would take turns on it, and each hold its own copy of CUDA.
-    Unless each `trains` for sure, it loads torch only on need.
     """
     if on_cuda:
         return _threads(min(workers, _GPU_THREADS))
     started: Executor = loky.get_reusable_executor(
-        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(trains,), env=_ENVIRONMENT
+        workers, timeout=_IDLE_SECONDS, initializer=_start_worker, env=_ENVIRONMENT
     )
     return started
 
@@ -92,7 +95,7 @@ def _threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count)
 
 
-def _start_worker(trains: bool) -> None:
+def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and prints one line
     parent = os.getppid()
 
@@ -102,11 +105,20 @@ def _start_worker(trains: bool) -> None:
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    # Imported now, so that no method's CPU time includes it.
+    _load("fedfrag.federation.client")
+    atexit.register(os._exit, 0)  # the command would otherwise wait a second for torch to unload
+
+
+def with_trainer(work: Callable[..., T], *arguments: object) -> T:
+    """In a worker: load torch first, so that no method's CPU time includes that."""
+    if multiprocessing.parent_process():
+        _load("fedfrag.learners.trainer")
+    return work(*arguments)
+
+
+@cache
+def _load(module: str) -> None:
     gc.disable()
-    import_module("fedfrag.federation.client")
-    if trains:
-        import_module("fedfrag.learners.trainer")
+    import_module(module)
     gc.freeze()
     gc.enable()
-    atexit.register(os._exit, 0)  # the command would otherwise wait a second for torch to unload

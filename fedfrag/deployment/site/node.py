@@ -57,7 +57,7 @@ class Node:
     def answer(self, message: bytes) -> bytes:
         config = {"site": self._site, "fragment": 0, "device": self._device}
         context = Context(wire.RUN_ID, self._site, config, RecordDict(), {"study": self._study.for_training()})  # type: ignore[arg-type]
-        executor = workers.executor(1, trains=False)
+        executor = workers.executor(1)
         try:
             reply, _, _ = executor.submit(grid.answer, self._fragments, message, context).result()
         except BrokenExecutor as error:
