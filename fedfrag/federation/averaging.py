@@ -70,8 +70,8 @@ def runner(state: Arrays, study: Study, from_fixed: bool = False) -> Runner:
     return Runner(graph.model({"logits": outputs.scores}, start=start))
 
 
-def answers(state: Arrays, study: Study, pixels: Pixels) -> Indexes:
-    found: Indexes = runner(state, study)(pixels)["logits"].argmax(axis=1)
+def answers(state: Arrays, study: Study, inputs: Pixels | Floats, from_fixed: bool = False) -> Indexes:
+    found: Indexes = runner(state, study, from_fixed)(inputs)["logits"].argmax(axis=1)
     return found
 
 
@@ -93,8 +93,7 @@ class Examination:
     def __call__(self, state: Arrays) -> Indexes:
         if self._fixed is None:
             return answers(state, self._study, self._pixels)
-        found: Indexes = runner(state, self._study, from_fixed=True)(self._fixed)["logits"].argmax(axis=1)
-        return found
+        return answers(state, self._study, self._fixed, from_fixed=True)
 
 
 def as_member(state: Arrays, study: Study) -> bytes:

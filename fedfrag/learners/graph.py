@@ -103,7 +103,7 @@ class Runner:
     def __call__(self, pixels: Pixels | NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
         size = max(1, _PIXELS_A_RUN // (pixels.shape[2] * pixels.shape[3]))
         joined = first = self._run(pixels[:size])
-        if len(pixels) > size:
+        if len(pixels) > size:  # filled in place: joining the runs would hold large outputs twice
             joined = [np.empty((len(pixels), *own.shape[1:]), own.dtype) for own in first]
             for start in range(0, len(pixels), size):
                 for whole, own in zip(joined, self._run(pixels[start : start + size]) if start else first, strict=True):

@@ -47,7 +47,7 @@ class Xgboost(Learner):
     def add_model(self, graph: Graph, arrays: Arrays, study: Study, window: Window) -> Outputs:
         classes = len(arrays["offset"])
         scaled = graph.add("Mul", gridded.add_features(graph, study, window), np.array(1 / _STEP, np.float32))
-        # Class by class, since ONNX Runtime adds up one target much faster than several.
+        # Class by class, since ONNX Runtime adds up one target a little faster than several.
         trees = (
             [arrays[name][own::classes] for name in ("features", "thresholds", "leaves")] for own in range(classes)
         )

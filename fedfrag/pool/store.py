@@ -186,10 +186,12 @@ class Store(Database):
             files = dict(db.execute(f"SELECT id, file {AT_VERSION} ORDER BY site, slot", at))
             row = db.execute("SELECT committee, seating, stacker FROM stacks WHERE version = :version", at).fetchone()
             asked = row or self.log_has("stack")
-            bins = {rule: self.scores(at["version"], rule, "bins") for rule in self.scored().get(at["version"], ())}
-            benched = frozenset(self.faulty(self.lineup(at["version"]), at["version"]).values())
+            lineup = self.lineup(at["version"])
+            benched = frozenset(self.faulty(lineup, at["version"]).values())
+            scored = () if benched else self.scored().get(at["version"], ())  # the scores are of votes with those sites
+            bins = {rule: self.scores(at["version"], rule, "bins") for rule in scored}
             stacker = Stacker.from_bytes(row[2]) if row and row[2] else None
-            if stacker and benched and self.sites(at["version"]) - benched:
+            if stacker and benched and set(lineup.values()) - benched:
                 stacker = self.fitted_stacker(at["version"], len(stacker.weights), without=benched)
             is_behind = latest != at["version"] == self.pinned()
         for name, file in files.items():
@@ -207,7 +209,6 @@ class Store(Database):
             for rule, rows in bins.items()
         }
         if benched:
-            fits.clear()  # they are of the votes with these sites
             named = listing(f"site {site}" for site in sorted(benched))
             notes.append(
                 f"For a faulty member, these have no say in the pairwise or stacked vote: {named}. "

@@ -81,6 +81,7 @@ class Overview:
         backdrop = mean.read_bytes() if mean.is_file() else pictures.png(pictures.stand_in(study.image_size))
         return cls(
             store.folder.resolve().name, study, version, pool.rule, pool.rule in pool.calibrations, pool.notes + doubts,
-            sites, members, scores, store.way_to_score, pictures.png_address(backdrop), mean.is_file(),
+            sites, members, scores, "" if scores else store.way_to_score, pictures.png_address(backdrop),
+            mean.is_file(),
             pictures.data_address(pictures.heat_map(seen, len(members))), int(seen.min()), float((seen == 0).mean()),
         )  # fmt: skip

@@ -1,10 +1,11 @@
 """Where the sites' work runs. `cluster` has the other kind."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fedfrag.simulation import workers
 
@@ -25,9 +26,10 @@ class SiteExecutor(ABC):
 class LocalExecutor(SiteExecutor):
     def __init__(self, fragments: Path, count: int, on_cuda: bool) -> None:
         self._fragments, self._workers = fragments, workers.executor(count, on_cuda)
+        self._call: Callable[..., Any] = operator.call if on_cuda else workers.with_trainer
 
     def submit(self, site: int | None, work: Callable[..., T], *arguments: object) -> Future[T]:
-        return self._workers.submit(workers.with_trainer, work, self._fragments, *arguments)
+        return self._workers.submit(self._call, work, self._fragments, *arguments)
 
     def close(self, failed: bool) -> None:
         if failed:

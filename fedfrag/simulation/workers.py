@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import gc
-import multiprocessing
 import os
 import re
 import signal
@@ -110,9 +109,8 @@ def _start_worker() -> None:
 
 
 def with_trainer(work: Callable[..., T], *arguments: object) -> T:
-    """In a worker: load torch first, so that no method's CPU time includes that."""
-    if multiprocessing.parent_process():
-        _load("fedfrag.learners.trainer")
+    """In a worker process: load torch first, so that no method's CPU time includes that."""
+    _load("fedfrag.learners.trainer")
     return work(*arguments)
 
 

@@ -87,16 +87,16 @@ def join(
         node = None if dataset is None else Node(held.study, site, dataset, group, device, cleanup)
         budget, earlier = Budget(memory.budget, held.study), memory.members()
         saved, trained = _members(node, earlier, memory, budget, report)
-        reply, is_pending = saved.reply, saved is not earlier
+        reply, is_new = saved.reply, saved is not earlier
 
         def adopt() -> None:
             budget.spend(reply)
             memory.keep_members(saved)
 
         # Private members can't be trained again, so they take the place of the earlier ones only once they may leave.
-        if is_pending and not (dry_run or budget.is_limited):
+        is_pending = is_new and budget.is_limited
+        if is_new and not (is_pending or dry_run):
             adopt()
-            is_pending = False
         ids = sorted(map(member_id, files_in(wire.decode(reply))))
         result = Joined(held.name, site, ids, trained, disclosure.of_members(reply, held.study))
 
@@ -109,7 +109,7 @@ def join(
         answerer = Answerer(node, held.study, site, memory.answers, agrees) if node else None
         if answerer:
             result.upload = replace(result.upload, warnings=answerer.warnings())
-        if is_pending and node and budget.is_limited:
+        if is_pending and node:
             result.upload = replace(result.upload, warnings=budget.warnings(node.images, replaces=bool(earlier)))
         if link:
             _send(link, reply, result, agrees, report)
